@@ -1,0 +1,1 @@
+"""Verbs, argument handling and terminal output."""

@@ -1,0 +1,1 @@
+"""Batches as jobs on the local and SLURM executors, and their supervision."""

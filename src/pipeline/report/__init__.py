@@ -1,0 +1,1 @@
+"""Views of a sweep's results: CSV, plots, HTML and MLflow."""
