@@ -1,0 +1,154 @@
+"""Intervals for timings. The unit of evidence is a block, because samples taken back to back share their luck."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pipeline.sweep.records import Time
+
+ERROR_RATE = 0.05
+# The extremes of five independent values miss their median one time in sixteen, so a 95% interval needs six.
+MIN_BLOCKS = 6
+_TRIMMED_SHARE = 0.2
+# A clock can read zero, and ratios are taken in logarithms.
+_SHORTEST_S = 1e-12
+
+
+def median_interval(samples: Sequence[float], block_sizes: Sequence[int]) -> tuple[float, float | None, float | None]:
+    """The median and its 95% interval, whose ends are None with fewer than MIN_BLOCKS blocks.
+
+    Woodruff's method: bound the share of samples below the median, treating each block as a cluster, then read the
+    ends from the sorted samples.
+    """
+    if len(samples) == 0:
+        raise ValueError("a median needs at least one sample")
+    blocks = _blocks(samples, block_sizes)
+    ordered = sorted(map(float, samples))
+    count, median = len(ordered), _quantile(ordered, 0.5)
+    if len(blocks) < MIN_BLOCKS:
+        return median, None, None
+    leans = [sum(0.5 if x > median else -0.5 for x in block if x != median) for block in blocks]
+    clustered = sum(lean**2 for lean in leans) * len(blocks) / (len(blocks) - 1)
+    # Blocks that happen to balance out are not more informative than independent samples.
+    reach = t_quantile(len(blocks) - 1, ERROR_RATE) * math.sqrt(max(clustered, count / 4))
+    outside = max(0, math.floor((count - 1) / 2 - reach + 0.25))
+    return median, ordered[outside], ordered[-1 - outside]
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """One time over another, with a 95% interval unless there are too few blocks."""
+
+    value: float
+    low: float | None
+    high: float | None
+    paired: bool = False
+    freedom: int = 1
+
+    def scaled(self, factor: float) -> "Ratio":
+        low, high = (None if end is None else end * factor for end in (self.low, self.high))
+        return Ratio(self.value * factor, low, high, self.paired, self.freedom)
+
+    def exceeds(self, min_difference: float, error_rate: float = ERROR_RATE) -> bool:
+        """Whether the ratio is above 1 beyond doubt, and by enough to matter."""
+        if self.low is None or self.value < 1 + min_difference:
+            return False
+        widening = t_quantile(self.freedom, error_rate) / t_quantile(self.freedom, ERROR_RATE)
+        return math.log(self.value) > widening * math.log(self.value / self.low)
+
+
+def time_ratio(time: Time, base: Time) -> Ratio:
+    """`time` over `base`: round by round if they took turns, which cancels drift, and else from their medians."""
+    if time["turn_group"] == base["turn_group"]:
+        rounds = zip(_log_block_medians(time), _log_block_medians(base), strict=False)
+        differences = sorted(ours - theirs for ours, theirs in rounds)
+        if len(differences) >= MIN_BLOCKS:
+            return _paired_ratio(differences)
+    return unpaired_ratio(time, base)
+
+
+def unpaired_ratio(time: Time, base: Time) -> Ratio:
+    """The ratio of two medians. Its interval adds theirs in quadrature, so it knows nothing of drift between them."""
+    centre = _log(time["median_s"]) - _log(base["median_s"])
+    ours, theirs = _log_margins(time), _log_margins(base)
+    if ours is None or theirs is None:
+        return Ratio(math.exp(centre), None, None)
+    low, high = centre - math.hypot(ours[0], theirs[1]), centre + math.hypot(ours[1], theirs[0])
+    freedom = max(1, len(time["block_sizes"]) + len(base["block_sizes"]) - 2)
+    return Ratio(math.exp(centre), math.exp(low), math.exp(high), paired=False, freedom=freedom)
+
+
+def has_interval(time: Time) -> bool:
+    return time["ci_low_s"] is not None and time["ci_high_s"] is not None
+
+
+def spread(time: Time) -> float:
+    """The width of the middle half of the samples, as a share of their median."""
+    ordered = sorted(time["samples_s"]) or [time["median_s"]]
+    return (_quantile(ordered, 0.75) - _quantile(ordered, 0.25)) / max(time["median_s"], _SHORTEST_S)
+
+
+@functools.cache
+def t_quantile(freedom: int, error_rate: float) -> float:
+    """The value that Student's t exceeds, in either direction, with probability `error_rate`."""
+    # Beyond this the quantile shrinks by less than 1%, while the series below keeps growing.
+    freedom = min(freedom, 200)
+    low, high = 0.0, math.pi / 2
+    for _ in range(40):
+        angle = (low + high) / 2
+        low, high = (angle, high) if _t_within(freedom, angle) < 1 - error_rate else (low, angle)
+    return math.sqrt(freedom) * math.tan(high)
+
+
+def _t_within(freedom: int, angle: float) -> float:
+    """P(|t| < sqrt(freedom) * tan(angle)), by the finite series that whole degrees of freedom allow."""
+    odd = freedom % 2
+    term, total = math.cos(angle) if odd else 1.0, 0.0
+    for power in range(odd, freedom - 1, 2):
+        total += term
+        term *= math.cos(angle) ** 2 * (power + 1) / (power + 2)
+    return 2 / math.pi * (angle + math.sin(angle) * total) if odd else math.sin(angle) * total
+
+
+def _paired_ratio(differences: list[float]) -> Ratio:
+    """Tukey and McLaughlin's interval for a trimmed mean: a round in which the machine stalled does not decide."""
+    count = len(differences)
+    trimmed = int(count * _TRIMMED_SHARE)
+    kept = differences[trimmed : count - trimmed]
+    winsorised = [kept[0]] * trimmed + kept + [kept[-1]] * trimmed
+    mean = math.fsum(winsorised) / count
+    variance = math.fsum((x - mean) ** 2 for x in winsorised) / (len(kept) * (len(kept) - 1))
+    centre, reach = math.fsum(kept) / len(kept), t_quantile(len(kept) - 1, ERROR_RATE) * math.sqrt(variance)
+    low, high = math.exp(centre - reach), math.exp(centre + reach)
+    return Ratio(math.exp(centre), low, high, paired=True, freedom=len(kept) - 1)
+
+
+def _blocks(samples: Sequence[float], block_sizes: Sequence[int]) -> list[Sequence[float]]:
+    if sum(block_sizes) != len(samples):
+        raise ValueError(f"blocks of {sum(block_sizes)} samples in all do not describe {len(samples)} samples")
+    edges = itertools.pairwise(itertools.accumulate(block_sizes, initial=0))
+    return [samples[start:end] for start, end in edges if end > start]
+
+
+def _log_block_medians(time: Time) -> list[float]:
+    return [_log(_quantile(sorted(block), 0.5)) for block in _blocks(time["samples_s"], time["block_sizes"])]
+
+
+def _log_margins(time: Time) -> tuple[float, float] | None:
+    if time["ci_low_s"] is None or time["ci_high_s"] is None:
+        return None
+    median = _log(time["median_s"])
+    return median - _log(time["ci_low_s"]), _log(time["ci_high_s"]) - median
+
+
+def _log(seconds: float) -> float:
+    return math.log(max(seconds, _SHORTEST_S))
+
+
+def _quantile(ordered: Sequence[float], share: float) -> float:
+    position = (len(ordered) - 1) * share
+    below, above = ordered[math.floor(position)], ordered[math.ceil(position)]
+    weight = position % 1
+    return below * (1 - weight) + above * weight
