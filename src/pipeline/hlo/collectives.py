@@ -1,0 +1,134 @@
+"""The communication between devices in a compiled program."""
+
+import functools
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+
+from pipeline.hlo.executions import count_executions
+from pipeline.hlo.groups import Groups, linked_groups, parse_groups, spanned_axes
+from pipeline.hlo.program import Computation, Instruction, Program, parse_program
+from pipeline.hlo.shapes import Array, arrays_in, tuple_elements
+from pipeline.hlo.sources import Sources
+from pipeline.hlo.traffic import sent_bytes
+from pipeline.sweep.records import Collective
+
+_REDUCING = {"all-reduce", "reduce-scatter"}
+_PAIRED = {"collective-permute", "send", "recv"}
+_KINDS = _REDUCING | _PAIRED | {"all-gather", "all-to-all", "ragged-all-to-all", "collective-broadcast"}
+_NAMES_DEVICES = re.compile(r"\b(?:replica_groups|source_target_pairs)=")
+_SEND_PAIRS = re.compile(r'_xla_send_recv_source_target_pairs="?(\{[\d{}, ]*?\}\})')
+
+
+def read_collectives(text: str, mesh_shape: Mapping[str, int], is_user_file: Callable[[str], bool]) -> list[Collective]:
+    """Every collective of `compiled.as_text()`, once each and in the text's order.
+
+    `mesh_axes` are those along which the members of a group differ. A permute's group is the largest set of devices
+    that its pairs connect.
+    """
+    program = parse_program(text)
+    found = list(_find(program))
+    if not found:
+        return []
+    executions, sources = count_executions(program), Sources(program, is_user_file)
+    on_this_mesh = math.prod(mesh_shape.values()) == program.replicas * program.partitions
+
+    @functools.cache  # thousands of collectives share a few groups, each of up to thousands of devices
+    def size_and_axes(devices: str, numbering: str) -> tuple[int | None, list[str] | None]:
+        groups = _groups(devices, numbering, program)
+        if not groups:
+            return None, None
+        return max(map(len, groups)), spanned_axes(groups, mesh_shape) if on_this_mesh else None
+
+    collectives = []
+    for computation, instruction in found:
+        kind, arrays = _kind(instruction), _result(instruction)
+        sizes = [array.bytes for array in arrays if array.bytes is not None]
+        result_bytes = sum(sizes) if arrays and len(sizes) == len(arrays) else None
+        group_size, axes = size_and_axes(_devices(instruction), _numbering(instruction))
+        collectives.append(
+            Collective(
+                kind=kind,
+                result_bytes=result_bytes,
+                result_shapes=[array.dimensions for array in arrays if array.dimensions is not None],
+                group_size=group_size,
+                mesh_axes=None if axes is None else list(axes),
+                executions=executions[computation.name].count,
+                in_loop=executions[computation.name].in_loop,
+                sent_bytes=sent_bytes(kind, result_bytes, group_size),
+                # A reduction finishes the operation before it; the others fetch data for the operation after.
+                source=sources.of(instruction, producers_first=kind in _REDUCING),
+            )
+        )
+    return collectives
+
+
+def _find(program: Program) -> Iterator[tuple[Computation, Instruction]]:
+    found = [
+        (computation, instruction)
+        for computation in program.computations.values()
+        for instruction in computation.instructions.values()
+        if _communicates(instruction)
+    ]
+    # All devices run one program, so a send and its recv are the two ends of one transfer.
+    sent = {_devices(instruction) for _, instruction in found if instruction.opcode == "send"}
+    return ((c, i) for c, i in found if i.opcode != "recv" or _devices(i) not in sent)
+
+
+def _communicates(instruction: Instruction) -> bool:
+    if instruction.opcode.endswith(("-done", "-update")):
+        return False
+    if _kind(instruction) in _KINDS:
+        return instruction.attributes.get("is_host_transfer") != "true"
+    # A kind that XLA adds later will still say which devices take part.
+    return _NAMES_DEVICES.search(instruction.bare_attributes) is not None
+
+
+def _kind(instruction: Instruction) -> str:
+    return instruction.opcode.removesuffix("-start")
+
+
+def _result(instruction: Instruction) -> list[Array]:
+    elements = tuple_elements(instruction.shape)
+    if instruction.opcode in ("send", "recv"):  # (data, context, token)
+        return arrays_in(elements[0]) if elements else []
+    # A start is (inputs, result, context...), except for the older all-reduce-start, which is its results alone.
+    if instruction.opcode.endswith("-start") and len(elements) > 1:
+        is_older_all_reduce = instruction.opcode == "all-reduce-start" and not elements[0].startswith("(")
+        return arrays_in(instruction.shape if is_older_all_reduce else elements[1])
+    return arrays_in(instruction.shape)
+
+
+def _devices(instruction: Instruction) -> str:
+    """The text that says which devices take part."""
+    attributes = instruction.attributes
+    if instruction.opcode in ("send", "recv"):
+        pairs = _SEND_PAIRS.search(attributes.get("frontend_attributes", ""))
+        return pairs[1] if pairs else ""
+    if "device_ids" in attributes:  # the mesh form has a comma of its own
+        return f"{attributes.get('replica_groups')}, device_ids={attributes['device_ids']}"
+    return attributes.get("replica_groups") or attributes.get("source_target_pairs", "")
+
+
+def _numbering(instruction: Instruction) -> str:
+    """What the numbers in `_devices` stand for, after XLA's CollectiveOpGroupMode."""
+    kind, attributes = _kind(instruction), instruction.attributes
+    if kind in _PAIRED or "source_target_pairs" in attributes:
+        return "pairs"
+    spans_partitions = "channel_id" in attributes and attributes.get("use_global_device_ids") != "true"
+    return "replicas" if spans_partitions and kind in _REDUCING | {"all-gather"} else "devices"
+
+
+def _groups(devices: str, numbering: str, program: Program) -> Groups | None:
+    groups = parse_groups(devices)
+    if groups is None:
+        return None
+    if numbering == "pairs":
+        # With no pairs at all, each device is left to itself.
+        return (linked_groups(groups) or [[0]]) if all(len(pair) == 2 for pair in groups) else None
+    if not groups:
+        return [list(range(program.replicas * program.partitions))]
+    if numbering == "replicas":
+        partitions = program.partitions
+        return [[replica * partitions + p for replica in group for p in range(partitions)] for group in groups]
+    return groups

@@ -1,0 +1,54 @@
+"""How often each computation runs in one call of the program."""
+
+import dataclasses
+import graphlib
+import re
+
+from pipeline.hlo.program import Instruction, Program
+
+_TRIP_COUNT = re.compile(r'"known_trip_count":\s*\{\s*(?:"n":\s*"?(\d+)"?\s*)?\}')
+_CALLED_ONCE = {"call", "fusion", "async"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Executions:
+    count: int | None  # None where it depends on data, or on a caller that is not understood
+    in_loop: bool
+
+
+def count_executions(program: Program) -> dict[str, Executions]:
+    """For each computation, the sum over the places that call it."""
+    calls: dict[str, list[tuple[str, Instruction, str]]] = {name: [] for name in program.computations}
+    for computation in program.computations.values():
+        for instruction in computation.instructions.values():
+            for role, callee in instruction.callees:
+                if callee in calls:
+                    calls[callee].append((computation.name, instruction, role))
+
+    executions = {program.entry: Executions(1, in_loop=False)}
+    callers = {callee: [caller for caller, _, _ in sites] for callee, sites in calls.items()}
+    for name in graphlib.TopologicalSorter(callers).static_order():
+        counts = [_product(executions[caller].count, _repeats(site, role)) for caller, site, role in calls[name]]
+        known = [count for count in counts if count is not None]
+        in_loop = any(executions[caller].in_loop or site.opcode == "while" for caller, site, _ in calls[name])
+        executions.setdefault(name, Executions(sum(known) if known and known == counts else None, in_loop))
+    return executions
+
+
+def _repeats(site: Instruction, role: str) -> int | None:
+    """Runs of the callee for one run of the instruction. A conditional's branch has no static count."""
+    if site.opcode.removesuffix("-start") in _CALLED_ONCE:
+        return 1
+    if site.opcode != "while":
+        return None
+    match = _TRIP_COUNT.search(site.attributes.get("backend_config", "").replace('\\"', '"'))
+    if match is None:
+        return None
+    trips = int(match[1] or 0)  # protobuf's JSON may leave out a zero
+    return trips + 1 if role == "condition" else trips
+
+
+def _product(outer: int | None, inner: int | None) -> int | None:
+    if outer == 0 or inner == 0:
+        return 0
+    return None if outer is None or inner is None else outer * inner
