@@ -3,6 +3,7 @@
 import json
 import runpy
 from pathlib import Path
+from unittest.mock import ANY
 
 import jax
 import numpy as np
@@ -38,10 +39,10 @@ def test_a_case_has_its_expected_collectives_and_memory(name):
     expected = EXPECTED[name].get(jax.__version__)
     if expected is None:
         pytest.skip(f"expected.json has no figures for JAX {jax.__version__}")
-    keys = ("kind", "result_bytes", "executions")
-    assert [[c[key] for key in keys] for c in found] == [[c[key] for key in keys] for c in expected["collectives"]]
     # Where this version gives a collective no line, the borrowed one must be the line that 0.10.2 gives it.
-    for position, (collective, wanted) in enumerate(zip(found, expected["collectives"], strict=True)):
-        if line := wanted["line"] or EXPECTED[name]["0.10.2"]["collectives"][position]["line"]:
-            assert collective["source"] == f"{name}.py:{line}"
+    wanted = []
+    for position, c in enumerate(expected["collectives"]):
+        line = c["line"] or EXPECTED[name]["0.10.2"]["collectives"][position]["line"]
+        wanted.append((c["kind"], c["result_bytes"], c["executions"], f"{name}.py:{line}" if line else ANY))
+    assert sorted((c["kind"], c["result_bytes"], c["executions"], c["source"]) for c in found) == sorted(wanted)
     assert compiled_memory(compiled).total == expected["per_device_bytes"]

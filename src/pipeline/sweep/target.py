@@ -52,7 +52,7 @@ def parse_target(mapping: Mapping[str, Any]) -> Target:
     return Target(**given)
 
 
-def _checked(key: str, value: object) -> object:
+def _checked(key: str, value: object) -> Any:
     number = value if isinstance(value, int | float) and not isinstance(value, bool) else math.nan
     if key == "name":
         wanted = "a name such as h100"
