@@ -69,7 +69,7 @@ def make_finding(**overrides):
 
 
 def make_record(*, seconds=1e-3, noise=0.01, blocks=10, **overrides):
-    """A consistent record. `seconds`, `noise` and `blocks` shape its time; `memory` and `environment` may be partial."""
+    """`seconds`, `noise` and `blocks` shape the time; `memory` and `environment` may be partial."""
     defaults = {"workload": "loss", "strategy": "jit", "devices": 4, "processes": 1, "size": 1024, "xla_flags": None}
     axes = {name: overrides.get(name, default) for name, default in defaults.items()}
     name = re.sub(r"[^\w.]", lambda match: f"%{ord(match[0]):x}", ".".join(map(str, axes.values())))

@@ -1,0 +1,62 @@
+"""Findings with their repeats across the grid folded together."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from pipeline.sweep.records import Finding, Record
+
+CODES_BY_SEVERITY = (
+    "wrong_result",
+    "replicas_differ",
+    "wont_fit",
+    "full_gather",
+    "collective_in_loop",
+    "transfer_per_call",
+    "output_replicated",
+    "no_memory_saving",
+)
+
+
+@dataclass(frozen=True)
+class DistinctFinding:
+    workload: str
+    code: str
+    source: str | None
+    source_text: str | None
+    expected: bool
+    message: str  # with the numbers of `example`
+    example: Record  # the largest point that has the finding
+    strategies: list[str]
+    points: int
+
+
+def distinct_findings(records: Iterable[Record]) -> list[DistinctFinding]:
+    """One entry for each workload, code, source line and expectation: unexpected and most serious first."""
+    groups: dict[tuple[str, str, str | None, bool], list[tuple[Record, Finding]]] = defaultdict(list)
+    for record in records:
+        for finding in record["findings"]:
+            groups[record["workload"], finding["code"], finding["source"], finding["expected"]].append(
+                (record, finding)
+            )
+    distinct = [_folded(group) for group in groups.values()]
+    return sorted(distinct, key=lambda f: (f.expected, _severity(f.code), f.workload, f.code, f.source or ""))
+
+
+def _folded(group: list[tuple[Record, Finding]]) -> DistinctFinding:
+    example, finding = max(group, key=lambda pair: (pair[0]["size"], pair[0]["devices"]))
+    return DistinctFinding(
+        workload=example["workload"],
+        code=finding["code"],
+        source=finding["source"],
+        source_text=finding["source_text"],
+        expected=finding["expected"],
+        message=finding["message"],
+        example=example,
+        strategies=sorted({record["strategy"] for record, _ in group}),
+        points=len({record["id"] for record, _ in group}),
+    )
+
+
+def _severity(code: str) -> int:
+    return CODES_BY_SEVERITY.index(code) if code in CODES_BY_SEVERITY else len(CODES_BY_SEVERITY)

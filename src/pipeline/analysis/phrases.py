@@ -1,0 +1,130 @@
+"""Ratios, points and parts of the grid, in words."""
+
+import itertools
+import math
+from collections.abc import Collection, Iterable, Sequence
+
+from pipeline.analysis.points import contender, grouped, nominal_size
+from pipeline.analysis.statistics import Ratio
+from pipeline.sweep.records import Record
+from pipeline.wording import counted, listed
+
+TIMES = "\N{MULTIPLICATION SIGN}"
+_MOST_CLAUSES = 3
+_MOST_RANGES = 4
+
+
+def number(value: float) -> str:
+    """Three significant digits, trailing zeros kept, so that 1.00 does not read as exactly 1."""
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
+def percent(share: float) -> str:
+    return f"{share * 100:.2g}%" if abs(share) < 0.01 else f"{share * 100:,.0f}%"
+
+
+def factor(value: float) -> str:
+    return number(value) + TIMES
+
+
+def factor_range(values: Collection[float]) -> str:
+    low, high = number(min(values)), number(max(values))
+    return (low if low == high else f"{low} to {high}") + TIMES
+
+
+def interval(ratio: Ratio, label: str = "95% interval ") -> str:
+    """' (95% interval 1.25 to 1.38)', to follow the ratio."""
+    if ratio.low is None or ratio.high is None:
+        return " (too few samples for an interval)"
+    return f" ({label}{number(ratio.low)} to {number(ratio.high)})"
+
+
+def percent_interval(ratio: Ratio) -> str:
+    return "" if ratio.low is None or ratio.high is None else f" ({percent(ratio.low)[:-1]} to {percent(ratio.high)})"
+
+
+def gap(ratio: float) -> str:
+    """A bound on a difference, rounded up."""
+    return f"{max(1, math.ceil((ratio - 1) * 100))}%" if ratio < 2 else factor(ratio)
+
+
+def some(items: Iterable[str], most: int = 6, conjunction: str = "and") -> str:
+    """'a, b and 7 more'."""
+    names = list(items)
+    if len(names) > most:
+        names = [*names[: most - 1], f"{len(names) - most + 1:,} more"]
+    return listed(names, conjunction)
+
+
+def capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def on_devices(record: Record, *, processes: bool = True) -> str:
+    """'4 devices in 2 processes'."""
+    shown = processes and record["processes"] > 1
+    return counted(record["devices"], "device") + (f" in {counted(record['processes'], 'process')}" if shown else "")
+
+
+def point_name(record: Record) -> str:
+    return f"{record['workload']} {contender(record)} on {on_devices(record)} at size {record['size']:,}"
+
+
+def ranges(values: Collection[int], universe: Sequence[int]) -> list[str]:
+    """`values` in words, where three or more neighbours in the sorted `universe` become 'a to b'."""
+    parts = []
+    for chosen, members in itertools.groupby(universe, lambda value: value in values):
+        run = [f"{value:,}" for value in members]
+        if chosen:
+            parts += run if len(run) < 3 else [f"{run[0]} to {run[-1]}"]
+    return parts
+
+
+class Grid:
+    """Names parts of one workload's grid. A range covers only values that the grid holds."""
+
+    def __init__(self, points: Sequence[Record]) -> None:
+        self.weak = all(point["scaling"] == "weak" for point in points)
+        self.sizes = sorted({self.size_of(point) for point in points})
+        self.counts = sorted({point["devices"] for point in points})
+        self.processes_vary = len({(point["devices"], point["processes"]) for point in points}) > len(self.counts)
+        self.cells = {self._cell(point) for point in points}
+
+    def size_of(self, point: Record) -> int:
+        return nominal_size(point) if self.weak else point["size"]
+
+    def at_sizes(self, sizes: Collection[int]) -> str:
+        if len(sizes) == len(self.sizes) > 1:
+            return "at every size"
+        parts, unit = ranges(sizes, self.sizes), " per device" if self.weak else ""
+        if len(parts) > _MOST_RANGES:
+            return f"at {len(sizes):,} of the sizes from {min(sizes):,} to {max(sizes):,}{unit}"
+        return f"at {'size' if len(sizes) == 1 else 'sizes'} {listed(parts)}{unit}"
+
+    def where(self, points: Sequence[Record]) -> str:
+        """'on 2 and 4 devices at every size': exactly the cells of `points`, or else their number."""
+        cells = {self._cell(point) for point in points}
+        if cells == self.cells and len(self.sizes) > 1 and len(self.counts) > 1:
+            return "at every size and device count"
+        places = grouped(sorted(cells), lambda cell: cell[:2])
+        alike = grouped(places, lambda place: (place[1], frozenset(cell[2] for cell in places[place])))
+        clauses = [
+            f"on {self._on_counts({devices for devices, _ in group}, processes)} {self.at_sizes(sizes)}"
+            for (processes, sizes), group in alike.items()
+        ]
+        if len(clauses) <= _MOST_CLAUSES:
+            return ", and ".join(clauses)
+        largest = max(points, key=lambda point: (self.size_of(point), point["devices"]))
+        return f"in {len(cells):,} of {self.combinations(len(self.cells))}, such as {self.where([largest])}"
+
+    def combinations(self, count: int) -> str:
+        axes = "size, devices and processes" if self.processes_vary else "size and device count"
+        return f"{counted(count, 'combination')} of {axes}"
+
+    def _cell(self, point: Record) -> tuple[int, int, int]:
+        return point["devices"], point["processes"] if self.processes_vary else 0, self.size_of(point)
+
+    def _on_counts(self, counts: set[int], processes: int) -> str:
+        noun = "device" if counts == {1} else "devices"
+        within = f" in {counted(processes, 'process')}" if processes else ""
+        return f"{some(ranges(counts, self.counts))} {noun}{within}"

@@ -1,0 +1,103 @@
+"""Speed-up and efficiency over device counts. Device counts run in separate batches, so no ratio here is paired."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from pipeline.analysis.points import (
+    by_workload,
+    different_operations,
+    eligible,
+    fastest,
+    grouped,
+    nominal_size,
+    time_of,
+)
+from pipeline.analysis.statistics import Ratio, unpaired_ratio
+from pipeline.sweep.records import Record
+
+# More devices pay while each doubling of their number gains at least this factor.
+GAIN_PER_DOUBLING = 1.2
+
+Mode = Literal["strong", "weak"]
+
+
+@dataclass(frozen=True)
+class Step:
+    record: Record
+    speedup: Ratio  # work done in a second, over the base's
+    efficiency: Ratio  # the same for each device
+
+
+@dataclass(frozen=True)
+class Series:
+    """A workload's correct points at one size, on two or more device counts."""
+
+    workload: str
+    mode: Mode
+    size: int  # per device under weak scaling
+    base: Record  # the fastest point on one device, or else on the fewest
+    steps: list[Step]  # of every strategy, by device count
+
+    def fastest_steps(self) -> list[Step]:
+        by_count = grouped(self.steps, lambda step: step.record["devices"])
+        return [min(steps, key=lambda step: time_of(step.record)["median_s"]) for steps in by_count.values()]
+
+
+@dataclass(frozen=True)
+class Payoff:
+    """How far adding devices pays."""
+
+    last: Step  # the fastest point on the last count that paid
+    beyond: Step | None  # the most promising point on more devices, if any was measured
+    gain: Ratio | None  # of `beyond` over `last`
+    certain: bool  # False if `beyond` may pay after all, and only its samples fail to show it
+
+
+def scaling_series(records: Iterable[Record]) -> list[Series]:
+    found = []
+    for workload, points in by_workload(records).items():
+        if different_operations(points):
+            continue
+        correct = eligible(points)
+        # On one device strong and weak scaling are the same point, which a sweep holds only once.
+        alone = grouped((r for r in correct if r["devices"] == 1), lambda r: r["size"])
+        spread = grouped((r for r in correct if r["devices"] > 1), lambda r: (r["scaling"], nominal_size(r)))
+        for mode, size in sorted(spread):
+            members = sorted([*alone.get(size, []), *spread[mode, size]], key=lambda r: r["devices"])
+            if members[0]["devices"] < members[-1]["devices"]:
+                base = fastest(r for r in members if r["devices"] == members[0]["devices"])
+                found.append(Series(workload, mode, size, base, [_step(r, base, mode) for r in members]))
+    return found
+
+
+def payoff(series: Series, min_difference: float) -> Payoff:
+    last, *larger = series.fastest_steps()
+    doubtful = None
+    for step in larger:
+        gain = _speedup(step.record, last.record, series.mode)
+        needed = max(
+            GAIN_PER_DOUBLING ** math.log2(step.record["devices"] / last.record["devices"]), 1 + min_difference
+        )
+        if gain.exceeds(needed - 1):
+            last, doubtful = step, None
+        elif doubtful is None and (
+            gain.value >= needed or gain.high is None or gain.high >= needed * GAIN_PER_DOUBLING
+        ):
+            doubtful = step
+    rest = [step for step in larger if step.record["devices"] > last.record["devices"]]
+    if not rest:
+        return Payoff(last, None, None, certain=True)
+    beyond = doubtful or max(rest, key=lambda step: step.speedup.value)
+    return Payoff(last, beyond, _speedup(beyond.record, last.record, series.mode), certain=doubtful is None)
+
+
+def _step(record: Record, base: Record, mode: Mode) -> Step:
+    speedup = Ratio(1.0, 1.0, 1.0) if record is base else _speedup(record, base, mode)
+    return Step(record, speedup, speedup.scaled(base["devices"] / record["devices"]))
+
+
+def _speedup(record: Record, base: Record, mode: Mode) -> Ratio:
+    ratio = unpaired_ratio(time_of(base), time_of(record))
+    return ratio.scaled(record["devices"] / base["devices"]) if mode == "weak" else ratio

@@ -1,0 +1,30 @@
+"""Sentences for a workload whose strategies are different collectives."""
+
+from collections.abc import Sequence
+
+from pipeline.analysis.phrases import on_devices
+from pipeline.analysis.points import eligible, grouped
+from pipeline.sweep.records import Bandwidth, Record
+from pipeline.wording import format_bytes, format_rate
+
+Measured = tuple[Record, Bandwidth]
+
+
+def bandwidth_sentences(points: Sequence[Record]) -> list[str]:
+    measured = [(point, point["bandwidth"]) for point in eligible(points) if point["bandwidth"]]
+    return [_best(kind, group) for kind, group in grouped(measured, lambda pair: pair[1]["kind"]).items()]
+
+
+def _best(kind: str, group: list[Measured]) -> str:
+    peak = max(group, key=lambda pair: pair[1]["bus_bytes_per_s"])
+    # The peak is usually inside one node, and would hide the network between nodes.
+    widest = max(group, key=lambda pair: (pair[0]["devices"], pair[1]["bus_bytes_per_s"]))
+    also = "" if widest is peak else f", and {_rate(widest)}"
+    return f"{kind} reaches a bus bandwidth of {_rate(peak)}{also}."
+
+
+def _rate(measured: Measured) -> str:
+    point, bandwidth = measured
+    flags = "" if point["xla_flags"] is None else f", flags {point['xla_flags']}"
+    message = f"{format_bytes(bandwidth['message_bytes'])} messages{flags}"
+    return f"{format_rate(bandwidth['bus_bytes_per_s'])} on {on_devices(point)} ({message})"

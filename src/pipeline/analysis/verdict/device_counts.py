@@ -1,0 +1,86 @@
+"""Sentences about how many devices to use."""
+
+from collections.abc import Sequence
+
+from pipeline.analysis.phrases import factor, interval, on_devices, percent, percent_interval, ranges, some
+from pipeline.analysis.points import contender, device_kinds, eligible, grouped, on_virtual_devices, time_of
+from pipeline.analysis.ranking import rank
+from pipeline.analysis.scaling import Payoff, Series, Step, payoff, scaling_series
+from pipeline.sweep.records import Record
+from pipeline.wording import counted, format_seconds
+
+
+def scaling_sentences(points: Sequence[Record], min_difference: float) -> list[str]:
+    """Advice for the largest size, and a summary of the others. None where the devices cannot support any."""
+    if on_virtual_devices(eligible(points)) or len(device_kinds(eligible(points))) > 1:
+        return []
+    # A strategy that is wrong somewhere is not advised anywhere.
+    wrong = {contender(point) for point in points if point["status"] == "wrong"}
+    trusted = [point for point in points if contender(point) not in wrong]
+    aside = ", leaving wrong strategies aside" if any(contender(p) in wrong for p in eligible(points)) else ""
+    sentences = []
+    for family in grouped(scaling_series(trusted), lambda series: series.mode).values():
+        *smaller, largest = family
+        scope = f"At size {largest.size:,}" + (" per device (weak scaling)" if largest.mode == "weak" else "")
+        sentences.append(f"{scope}{aside}, {_advice(largest, min_difference)}.")
+        if smaller:
+            sentences.append(_smaller_sizes(smaller, min_difference))
+    return sentences
+
+
+def _advice(series: Series, min_difference: float) -> str:
+    paid = payoff(series, min_difference)
+    last = paid.last.record
+    if paid.gain is not None and paid.gain.low is None and last is series.base:
+        return "there are too few samples to say how many devices pay"
+    cell = [step.record for step in series.steps if _same_place(step.record, last)]
+    ranking = rank(cell, min_difference)
+    choice = some(map(contender, ranking.best or [last]), 4, "or")
+    advice = f"use {choice} on {on_devices(last)} ({format_seconds(time_of(last)['median_s'])})"
+    if last is not series.base:
+        advice += f": {_speedup(paid.last, series)}"
+    return f"{advice}. {_further(paid, series)}"
+
+
+def _same_place(record: Record, other: Record) -> bool:
+    return (record["devices"], record["processes"]) == (other["devices"], other["processes"])
+
+
+def _speedup(step: Step, series: Series) -> str:
+    return (
+        f"a speed-up of {factor(step.speedup.value)}{interval(step.speedup)} "
+        f"over {contender(series.base)} on {on_devices(series.base)}, "
+        f"at an efficiency of {percent(step.efficiency.value)}{percent_interval(step.efficiency)}"
+    )
+
+
+def _further(paid: Payoff, series: Series) -> str:
+    if paid.beyond is None or paid.gain is None:
+        return "Adding devices still pays there, at the most that were timed and correct"
+    measure = "the throughput" if series.mode == "weak" else "the speed"
+    more = counted(paid.beyond.record["devices"], "device")
+    result = f"{more} give {factor(paid.gain.value)} {measure}{interval(paid.gain)}"
+    if not paid.certain:
+        return f"Whether more devices pay is unclear: {result}"
+    return f"Adding devices stops paying at {paid.last.record['devices']:,}: at best, {result}"
+
+
+def _smaller_sizes(family: list[Series], min_difference: float) -> str:
+    sizes = [series.size for series in family]
+    unit = " per device" if family[0].mode == "weak" else ""
+    parts = []
+    for outcome, group in grouped(reversed(family), lambda s: _limit(payoff(s, min_difference), s)).items():
+        which = some(ranges({series.size for series in group}, sizes), 4)
+        parts.append(f"{outcome} at {'size' if len(group) == 1 else 'sizes'} {which}{unit}")
+    if len(parts) > 4:
+        parts = [*parts[:3], "the report has the other sizes"]
+    return f"Adding devices {'; '.join(parts)}."
+
+
+def _limit(paid: Payoff, series: Series) -> str:
+    count = paid.last.record["devices"]
+    if not paid.certain:
+        return f"may or may not pay beyond {count:,}"
+    if paid.beyond is None:
+        return f"still pays at {count:,}"
+    return f"does not pay beyond {count:,}" if paid.last.record is series.base else f"stops paying at {count:,}"

@@ -1,0 +1,76 @@
+"""Sentences about what fits, for points that were compiled and not run."""
+
+from collections.abc import Sequence
+
+from pipeline.analysis.phrases import Grid, capitalised, on_devices, some
+from pipeline.analysis.points import contender, grouped
+from pipeline.sweep.records import Record, fits, needed_bytes
+from pipeline.wording import counted, format_bytes
+
+_MOST_SENTENCES = 10
+_MOST_CLAUSES = 6
+
+
+def plan_sentences(points: Sequence[Record]) -> list[str]:
+    grid = Grid(points)
+    planned = [point for point in points if point["status"] == "planned"]
+    limited = [point for point in planned if fits(point) is not None]
+    unlimited = [point for point in planned if fits(point) is None and needed_bytes(point) is not None]
+    sentences = _fit_sentences(limited, grid)
+    if unlimited:
+        sentences.append(_needs(unlimited, grid))
+    if unknown := sorted({contender(point) for point in planned if needed_bytes(point) is None}):
+        sentences.append(f"The compiler gave no memory figure for {some(unknown)}.")
+    if any(point["platform"] == "cpu" for point in planned):
+        sentences.append(
+            "This plan was compiled for the CPU. GPUs can differ in both memory and collectives: "
+            "plan with a target such as target=h100 to see what fits."
+        )
+    return sentences
+
+
+def _need(point: Record) -> int:
+    return needed_bytes(point) or 0
+
+
+def _fit_sentences(points: list[Record], grid: Grid) -> list[str]:
+    by_name = grouped(points, contender)
+    alike = grouped(by_name, lambda name: _fit_clauses(by_name[name], grid))
+    sentences = [f"{some(names)}: {clauses}." for clauses, names in alike.items()]
+    if len(sentences) > _MOST_SENTENCES:
+        left_out = sum(len(names) for names in list(alike.values())[_MOST_SENTENCES - 1 :])
+        sentences[_MOST_SENTENCES - 1 :] = [f"The report has {left_out:,} more strategies."]
+    return sentences
+
+
+def _fit_clauses(points: list[Record], grid: Grid) -> str:
+    by_size = grouped(sorted(points, key=grid.size_of), grid.size_of)
+    deciding = [_fewest_or_closest(group) for group in by_size.values()]
+    groups = list(grouped(deciding, lambda point: point["devices"] if fits(point) else None).values())
+    clauses = [_fit_clause(group, grid) for group in groups[-_MOST_CLAUSES:]]
+    return "; ".join([*clauses, *(["the report has smaller sizes"] if len(groups) > _MOST_CLAUSES else [])])
+
+
+def _fewest_or_closest(points: list[Record]) -> Record:
+    if fitting := [point for point in points if fits(point)]:
+        return min(fitting, key=lambda point: (point["devices"], _need(point)))
+    return min(points, key=lambda point: (_need(point), -point["devices"]))
+
+
+def _fit_clause(group: list[Record], grid: Grid) -> str:
+    sizes, several = grid.at_sizes({grid.size_of(point) for point in group}), len(group) > 1
+    point = max(group, key=_need) if fits(group[0]) else min(group, key=_need)
+    need, limit = format_bytes(_need(point)), format_bytes(point["memory"]["limit_bytes"] or 0)
+    devices = counted(point["devices"], "device")
+    if not fits(point):
+        return f"does not fit on any device count planned {sizes} (at best {need} per device on {devices}; the limit is {limit})"
+    fewest = "" if point["devices"] == 1 else "as few as "
+    return f"fits on {fewest}{devices} {sizes} ({'up to ' if several else ''}{need} of {limit} per device)"
+
+
+def _needs(points: list[Record], grid: Grid) -> str:
+    largest = max(points, key=lambda point: (grid.size_of(point), point["devices"], point["processes"]))
+    cell = [p for p in points if all(p[axis] == largest[axis] for axis in ("size", "devices", "processes"))]
+    needs = [f"{format_bytes(_need(point))} with {contender(point)}" for point in sorted(cell, key=_need)]
+    where = f"{capitalised(grid.at_sizes({grid.size_of(largest)}))} on {on_devices(largest)}"
+    return f"{where}, a device needs {some(needs, 8)}; there is no limit to hold that against."
