@@ -10,10 +10,13 @@ from support.programs import collectives_of, compile_on, mesh_of
 
 STENCIL = runpy.run_path(str(JOBS / "stencil.py"))
 IN_SPECS, OUT_SPECS = STENCIL["IN_SPECS"], STENCIL["OUT_SPECS"]
-STEPS = {
-    "automatic": STENCIL["fn"],
-    "by_hand": jax.shard_map(STENCIL["per_shard"], in_specs=IN_SPECS, out_specs=OUT_SPECS),
-}
+
+
+def by_hand(field):
+    return jax.shard_map(STENCIL["per_shard"], in_specs=IN_SPECS, out_specs=OUT_SPECS)(field)
+
+
+STEPS = {"automatic": STENCIL["fn"], "by_hand": by_hand}
 
 
 def diffuse_with_numpy(field):
