@@ -1,0 +1,53 @@
+"""What goes wrong between us and MLflow, as one sentence."""
+
+import re
+import sqlite3
+from collections.abc import Iterator
+
+from pipeline.report.tracking.uris import shown, without_passwords
+from pipeline.wording import printable
+
+_LONGEST_CAUSE = 300
+_PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
+
+
+class TrackingError(Exception):
+    """MLflow could not be reached, or refused. The sweep folder is unharmed."""
+
+    def __init__(self, sentence: str, *, refused: bool = False) -> None:
+        super().__init__(sentence)
+        self.refused = refused  # MLflow is there, and objects to this request
+
+
+def explained(error: Exception, uri: str) -> TrackingError:
+    chain = list(_causes(error))
+    system = next((e.strerror for e in reversed(chain) if isinstance(e, OSError) and e.strerror), None)
+    database = next((str(e) for e in chain if isinstance(e, sqlite3.Error)), None)
+    status = _http_status(error)
+    driver = next((f"the Python module {e.name} is missing" for e in chain if isinstance(e, ModuleNotFoundError)), None)
+    cause = database or system or driver or (f"it answered with HTTP status {status}" if status else str(error))
+    cause = " ".join(without_passwords(cause or type(error).__name__, uri).split()).rstrip(".")
+    if len(cause) > _LONGEST_CAUSE:
+        cause = cause[:_LONGEST_CAUSE] + " […]"
+    sentence = printable(f"MLflow at {shown(uri)} could not be used: {cause.replace('. ', '; ')}.")
+    return TrackingError(sentence, refused=getattr(error, "error_code", "").startswith("RESOURCE_"))
+
+
+def may_pass(error: Exception) -> bool:
+    """Whether a second try at a request is worth it: the server was busy, or a connection broke."""
+    if getattr(error, "json", None):  # MLflow's own answer
+        return getattr(error, "error_code", None) in ("TEMPORARILY_UNAVAILABLE", "REQUEST_LIMIT_EXCEEDED")
+    broken = any(isinstance(cause, ConnectionError) for cause in _causes(error))
+    return broken or _http_status(error) in _PASSING_STATUSES
+
+
+def _http_status(error: Exception) -> int | None:
+    # MLflow, urllib3 and requests each keep the status only in their message.
+    found = re.search(r"error code (\d{3}) !=|too many (\d{3}) error|^(\d{3}) \w+ Error", str(error))
+    return int(next(filter(None, found.groups()))) if found else None
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__

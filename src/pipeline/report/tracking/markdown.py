@@ -1,0 +1,31 @@
+"""Descriptions are Markdown, in which a user's text must stay text."""
+
+import re
+
+from pipeline.report.tracking.runs import fitted
+
+# Within a word, "_" marks nothing. "<" and "&" need entities, since MLflow's renderer knows no escape for them.
+_MARKS = re.compile(r"[\\`*\[\]|~]|(?<![^\W_])_|_(?![^\W_])|^[#+-]")
+_LONGEST_DESCRIPTION = 7800
+_MORE = "The artifacts hold the rest."
+
+
+def text(words: str, limit: int = 1500) -> str:
+    line = fitted(" ".join(words.split()), limit)
+    return _MARKS.sub(r"\\\g<0>", line).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+def code(lines: str, limit: int = 2500) -> str:
+    """The end of `lines`, where a traceback names its error."""
+    kept = lines.strip("\n") if len(lines) <= limit else "…" + lines[-limit:].rstrip("\n")
+    return "\n".join(f"    {line}" for line in kept.splitlines())
+
+
+def description(paragraphs: list[str]) -> str:
+    """As many whole paragraphs as a tag has room for."""
+    size = 0
+    for count, paragraph in enumerate(paragraphs):
+        size += len(paragraph.encode(errors="backslashreplace")) + 2
+        if size > _LONGEST_DESCRIPTION:
+            return "\n\n".join([*paragraphs[:count], _MORE])
+    return "\n\n".join(paragraphs)
