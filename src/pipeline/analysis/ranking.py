@@ -74,7 +74,8 @@ def _split(rivals: list[Rival], min_difference: float) -> tuple[list[Rival], lis
     if all(rival.ratio.exceeds(min_difference) for rival in rivals):
         return [], rivals
     # Among many equals some pair always looks unequal: share the error rate among the pairs that are left.
-    tied, behind = rivals, []
+    tied = rivals
+    behind: list[Rival] = []
     while True:
         error_rate = ERROR_RATE / math.comb(len(tied) + 1, 2)
         beaten = [rival.ratio.exceeds(min_difference, error_rate) for rival in tied]

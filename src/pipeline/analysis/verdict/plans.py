@@ -63,7 +63,8 @@ def _fit_clause(group: list[Record], grid: Grid) -> str:
     need, limit = format_bytes(_need(point)), format_bytes(point["memory"]["limit_bytes"] or 0)
     devices = counted(point["devices"], "device")
     if not fits(point):
-        return f"does not fit on any device count planned {sizes} (at best {need} per device on {devices}; the limit is {limit})"
+        closest = f"at best {need} per device, on {devices}; the limit is {limit}"
+        return f"does not fit on any device count planned {sizes} ({closest})"
     fewest = "" if point["devices"] == 1 else "as few as "
     return f"fits on {fewest}{devices} {sizes} ({'up to ' if several else ''}{need} of {limit} per device)"
 

@@ -69,7 +69,7 @@ def _result(group: list[Ranking]) -> str:
 def _behind(rivals: list[Rival]) -> str:
     by_name = grouped(sorted(rivals, key=lambda rival: rival.ratio.value), lambda rival: contender(rival.record))
     named = list(by_name) if len(by_name) <= _MOST_RIVALS else list(by_name)[: _MOST_RIVALS - 1]
-    parts = []
+    parts: list[str] = []
     for name in named:
         ratios = [rival.ratio for rival in by_name[name]]
         amount = factor_range([ratio.value for ratio in ratios])
@@ -87,7 +87,7 @@ def _remainder(rest: list[Ranking], grid: Grid) -> str:
     tally = Counter(contender(record) for ranking in rest for record in ranking.best)
     (name, count), *others = sorted(tally.items(), key=lambda item: (-item[1], item[0]))
     parts = [f"{name} is best or tied in {count:,}", *(f"{name} in {count:,}" for name, count in others)]
-    return f"In {len(rest):,} more {grid.combinations(len(rest)).partition(' ')[2]}, {some(parts, 5)}; the report ranks each."
+    return f"Of the other {grid.combinations(len(rest))}, {some(parts, 5)}; the report ranks each."
 
 
 def _too_few_samples(cells: list[Ranking], grid: Grid) -> list[str]:

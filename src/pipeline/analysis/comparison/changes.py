@@ -1,0 +1,55 @@
+"""What a comparison finds."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Literal
+
+from pipeline.sweep.records import Record
+
+Kind = Literal[
+    "wrong",
+    "failed",
+    "lost",  # was checked or planned, and is now skipped, pending or unchecked
+    "outgrown",  # no longer fits
+    "larger",
+    "chattier",
+    "slower",
+    "finding",
+    "broken",  # wrong or failed on both sides
+    "unjudged",
+    "removed",
+    "added",
+    "improved",
+]
+_ALWAYS_FAILING = ("wrong", "failed", "lost", "outgrown", "larger", "chattier")
+
+
+@dataclass(frozen=True)
+class Change:
+    kind: Kind
+    point: Record  # the new side's, unless it was removed
+    detail: str
+    code: str | None = None  # of a finding
+
+    def fails(self, fail_on: Collection[str]) -> bool:
+        return self.kind in _ALWAYS_FAILING or (self.code or self.kind) in fail_on
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A version, a flag or a piece of hardware that is not the same on both sides."""
+
+    name: str
+    old: str | None
+    new: str | None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    matched: int
+    changes: list[Change]
+    differences: list[Difference]
+    notes: list[str]  # what could not be judged, and why
+
+    def regressions(self, fail_on: Collection[str] = ()) -> list[Change]:
+        return [change for change in self.changes if change.fails(fail_on)]

@@ -1,0 +1,147 @@
+"""How each input and output lies on the devices, as small grids of tiles."""
+
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pipeline.analysis.phrases import TIMES, on_devices, some
+from pipeline.analysis.points import grouped
+from pipeline.sweep.records import Leaf, Record
+from pipeline.wording import counted, format_bytes, listed
+
+MOST_ARRAYS = 12
+MOST_LAYOUTS = 8
+_MOST_ROWS, _MOST_COLUMNS = 8, 4
+_GAP = "…"
+
+
+@dataclass(frozen=True)
+class Picture:
+    names: str
+    shape: str
+    placement: str
+    tiles: list[list[str]]  # each names the devices that hold it
+
+
+@dataclass(frozen=True)
+class Side:
+    title: str
+    pictures: list[Picture]
+    left_out: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    strategies: list[str]
+    where: str
+    sides: list[Side]
+
+
+def layouts(points: Sequence[Record]) -> list[Layout]:
+    """Each strategy at its largest point. Strategies that place everything alike share an entry."""
+    described = grouped((p for p in points if p["inputs"] or p["outputs"]), lambda point: point["strategy"])
+    largest = [max(group, key=lambda p: (p["devices"], p["size"])) for group in described.values()]
+    largest.sort(key=lambda point: -point["devices"])
+    alike = grouped(largest, lambda p: repr((on_devices(p), p["size"], p["mesh"], p["inputs"], p["outputs"])))
+    return [_layout(group) for group in alike.values()]
+
+
+def _layout(group: list[Record]) -> Layout:
+    point = group[0]
+    mesh = point["mesh"] or {}
+    axes = f", mesh {', '.join(f'{name}={length}' for name, length in mesh.items())}" if mesh else ""
+    sides = [
+        _side(title, leaves, mesh)
+        for title, leaves in (("Inputs", point["inputs"]), ("Outputs", point["outputs"]))
+        if leaves
+    ]
+    return Layout([p["strategy"] for p in group], f"size {point['size']:,} on {on_devices(point)}{axes}", sides)
+
+
+def _side(title: str, leaves: list[Leaf], mesh: dict[str, int]) -> Side:
+    groups = list(grouped(leaves, lambda a: repr((a["shape"], a["dtype"], a["spec"], a["shard_shape"]))).values())
+    if len(groups) > MOST_ARRAYS:
+        groups.sort(key=lambda group: -group[0]["bytes"] * len(group))
+    pictures = [picture(group, mesh) for group in groups[:MOST_ARRAYS]]
+    return Side(title, pictures, sum(map(len, groups[MOST_ARRAYS:])))
+
+
+def picture(alike: list[Leaf], mesh: dict[str, int]) -> Picture:
+    leaf = alike[0]
+    shape = f"{leaf['dtype']}[{_dimensions(leaf['shape'])}], {format_bytes(leaf['bytes'])}"
+    splitters = _splitters(leaf, mesh)
+    if splitters is not None:
+        parts = [math.prod(mesh[name] for name in names) for names in splitters]
+    elif leaf["shard_shape"] is not None and len(leaf["shard_shape"]) == len(leaf["shape"]):
+        parts = [
+            -(-whole // piece) if piece else 1 for whole, piece in zip(leaf["shape"], leaf["shard_shape"], strict=True)
+        ]
+    else:
+        parts = []
+    split = [axis for axis, count in enumerate(parts) if count > 1]
+    # A page has two directions: the first two split axes, or the only one in its natural direction.
+    down, across = split[:2] if len(split) > 1 else (None, split[0]) if split and split[0] else (0, None)
+    rows, columns = (parts[axis] if axis is not None and parts else 1 for axis in (down, across))
+    tiles = [
+        [
+            _GAP if row is None or column is None else _holders(mesh, splitters, {down: row, across: column})
+            for column in _shown(columns, _MOST_COLUMNS)
+        ]
+        for row in _shown(rows, _MOST_ROWS if columns == 1 else _MOST_COLUMNS)
+    ]
+    placement = _placement(leaf, parts, splitters, math.prod(mesh.values()))
+    return Picture(some([array["path"] for array in alike], 3), shape, placement, tiles)
+
+
+def _dimensions(shape: list[int]) -> str:
+    return f" {TIMES} ".join(f"{length:,}" for length in shape)
+
+
+def _splitters(leaf: Leaf, mesh: dict[str, int]) -> list[list[str]] | None:
+    """For each axis of the array, the mesh axes that split it; None where the layout has no name on the mesh."""
+    if leaf["spec"] is None or not mesh:
+        return None
+    names = [[entry] if isinstance(entry, str) else entry or [] for entry in leaf["spec"]]
+    return names if all(name in mesh for entry in names for name in entry) else None
+
+
+def _shown(count: int, most: int) -> list[int | None]:
+    return [*range(count)] if count <= most else [0, 1, None, count - 1]
+
+
+def _holders(mesh: dict[str, int], splitters: list[list[str]] | None, tile: dict[int | None, int]) -> str:
+    """The devices that hold a tile, numbered in the mesh's order."""
+    if splitters is None:
+        return "?"
+    choices: dict[str, Sequence[int]] = {name: range(length) for name, length in mesh.items()}
+    for axis, index in tile.items():
+        for name in reversed(splitters[axis] if axis is not None and axis < len(splitters) else []):
+            index, position = divmod(index, mesh[name])
+            choices[name] = [position]
+    lengths = list(mesh.values())
+    strides = [math.prod(lengths[index + 1 :]) for index in range(len(lengths))]
+    devices = [sum(map(operator.mul, place, strides)) for place in itertools.product(*choices.values())]
+    if len(devices) == math.prod(lengths) > 1:
+        return "all"
+    if len(devices) <= 2:
+        return ", ".join(map(str, devices))
+    if devices[-1] - devices[0] == len(devices) - 1:
+        return f"{devices[0]}\N{EN DASH}{devices[-1]}"
+    return f"{devices[0]}, {devices[1]}{_GAP}"
+
+
+def _placement(leaf: Leaf, parts: list[int], splitters: list[list[str]] | None, devices: int) -> str:
+    splits = [
+        f"axis {axis} in {count:,}" + (f" over {', '.join(splitters[axis])}" if splitters else "")
+        for axis, count in enumerate(parts)
+        if count > 1
+    ]
+    if not splits:
+        if splitters is not None:
+            return f"whole on each of {counted(devices, 'device')}" if devices > 1 else "whole on the device"
+        return "layout not known" if leaf["shard_shape"] is None else "in one piece, not placed on the mesh"
+    copies = devices // math.prod(parts) if splitters else 1
+    pieces = f"; pieces of {_dimensions(leaf['shard_shape'])}" if leaf["shard_shape"] else ""
+    return f"split on {listed(splits)}{pieces}" + (f", each on {counted(copies, 'device')}" if copies > 1 else "")

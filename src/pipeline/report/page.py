@@ -1,0 +1,125 @@
+"""report.html, one file that opens offline, and its charts as files of their own."""
+
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+from markupsafe import Markup
+
+from pipeline.analysis.digest import distinct_findings
+from pipeline.analysis.phrases import on_devices, some
+from pipeline.analysis.points import by_workload, contender, grouped, min_difference
+from pipeline.analysis.verdict import verdict
+from pipeline.report.charts import workload_charts
+from pipeline.report.colours import Style, strategy_styles
+from pipeline.report.drawing import svg_of
+from pipeline.report.layouts import MOST_LAYOUTS, Layout, layouts
+from pipeline.report.listing import Listing, listing
+from pipeline.report.provenance import config_text, provenance
+from pipeline.report.shapes import Chart
+from pipeline.sweep.files import names_in, write_atomically
+from pipeline.sweep.records import Record, Results, fits
+from pipeline.wording import counted, printable
+
+MOST_CHARTED_WORKLOADS = 16
+MOST_CARDS = 40
+
+
+@dataclass(frozen=True)
+class Plot:
+    file_name: str
+    chart: Chart
+    svg: Markup
+
+
+@dataclass(frozen=True)
+class Section:
+    workload: str
+    anchor: str
+    verdict: list[str]
+    illustrated: bool
+    plots: list[Plot]
+    layouts: list[Layout]
+    listing: Listing
+
+
+def write_report(results: Results, folder: Path) -> None:
+    """Write folder/report.html and folder/plots/NAME.svg. Equal results give equal bytes."""
+    points, styles, sentences = results["points"], strategy_styles(results), verdict(results)
+    sections = [
+        _section(group, sentences[workload], styles, min_difference(results), index < MOST_CHARTED_WORKLOADS)
+        for index, (workload, group) in enumerate(by_workload(points).items())
+    ]
+    page = _template().render(
+        sweep=results["sweep"],
+        total=len(points),
+        statuses=Counter(point["status"] for point in points),
+        too_large=sum(fits(point) is False for point in points),
+        sections=sections,
+        problems=_problems(points),
+        findings=distinct_findings(points),
+        styles=styles,
+        provenance=provenance(results),
+        config=config_text(results),
+    )
+    plots = {plot.file_name: plot.svg for section in sections for plot in section.plots}
+    # A report can be rebuilt from the records, so it need not wait for the disk.
+    for name, svg in plots.items():
+        write_atomically(folder / "plots" / name, svg, durable=False)
+    write_atomically(folder / "report.html", page, durable=False)
+    for name in names_in(folder / "plots") - plots.keys():
+        if name.endswith(".svg"):
+            (folder / "plots" / name).unlink(missing_ok=True)
+
+
+def _section(
+    points: list[Record], sentences: list[str], styles: dict[str, Style], difference: float, illustrated: bool
+) -> Section:
+    workload = points[0]["workload"]
+    slug = _slug(workload)
+    charts = workload_charts(points, styles) if illustrated else []
+    plots = [Plot(f"{slug}-{chart.name}.svg", chart, Markup(svg_of(chart, workload))) for chart in charts]
+    pictures = layouts(points) if illustrated else []
+    return Section(workload, f"workload-{slug}", sentences, illustrated, plots, pictures, listing(points, difference))
+
+
+def _slug(workload: str) -> str:
+    """A name that is safe, and distinct even on a file system that ignores case."""
+    plain = re.sub(r"[^a-z0-9_]+", "_", workload.lower())[:40]
+    return plain if plain == workload else f"{plain}-{hashlib.sha256(ascii(workload).encode()).hexdigest()[:8]}"
+
+
+def _problems(points: Sequence[Record]) -> list[list[Record]]:
+    """Wrong and failed points, largest first in groups whose reasons differ only in their numbers."""
+    broken = [point for point in points if point["status"] in ("wrong", "failed")]
+    broken.sort(key=lambda point: (point["status"] != "wrong", -point["size"], -point["devices"]))
+    groups = grouped(
+        broken, lambda p: (p["workload"], p["status"], re.sub(r"\d[\d.,]*(e[-+]\d+)?", "", p["reason"] or ""))
+    )
+    return list(groups.values())
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_as_text,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(counted=counted, contender=contender, on_devices=on_devices, some=some)
+    environment.filters["grouped_digits"] = "{:,}".format
+    environment.globals.update(MOST_CARDS=MOST_CARDS, MOST_LAYOUTS=MOST_LAYOUTS, MOST_CHARTED=MOST_CHARTED_WORKLOADS)
+    return environment.get_template("report.html")
+
+
+def _as_text(value: object) -> object:
+    """Escaping stops markup; this also spells out control characters, such as those that reverse text."""
+    if isinstance(value, str) and not isinstance(value, Markup) and not value.isprintable():
+        return printable(value.expandtabs(4))
+    return value

@@ -1,0 +1,49 @@
+"""Where a sweep's numbers came from, as labelled lines."""
+
+import json
+import re
+from collections.abc import Mapping
+
+from pipeline.analysis.phrases import some
+from pipeline.analysis.points import device_kinds, on_virtual_devices
+from pipeline.sweep.records import Results
+
+_PASSWORD = re.compile(r"(://[^/\s:@]*):[^/\s]*@")
+
+
+def provenance(results: Results) -> dict[str, str]:
+    sweep, points = results["sweep"], results["points"]
+    places = [point["environment"] for point in points if point["environment"]]
+    others = {
+        (name, v) for place in places for name, v in place["versions"].items() if sweep["versions"].get(name) != v
+    }
+    virtual = " (virtual devices)" if on_virtual_devices(points) else ""
+    lines = {
+        "Sweep": sweep["id"],
+        "Created": sweep["created"],
+        "Command": sweep["command"],
+        "Commit": sweep["commit"] or "",
+        "Compiled for" if sweep["verb"] == "plan" else "Devices": some(device_kinds(points)) + virtual,
+        "Hosts": some(sorted({host for place in places for host in place["hosts"]}), 12),
+        "Submitted from": _pairs({key: value for key, value in sweep["hardware"].items() if key != "devices"}),
+        "Versions": _pairs(sweep["versions"]),
+        "Versions on the workers": ", ".join(f"{name} {version}" for name, version in sorted(others)),
+        "XLA flags": "\n".join(f"{name}: {flags or '(none)'}" for name, flags in sorted(sweep["xla_flags"].items())),
+    }
+    return {label: _redacted(text) for label, text in lines.items() if text}
+
+
+def config_text(results: Results) -> str:
+    config = sorted(results["sweep"]["config"].items())
+    return _redacted(
+        "\n".join(f"{key}: {json.dumps(value, ensure_ascii=False, sort_keys=True)}" for key, value in config)
+    )
+
+
+def _pairs(values: Mapping[str, object]) -> str:
+    return ", ".join(f"{name} {value}" for name, value in sorted(values.items()) if value is not None)
+
+
+def _redacted(text: str) -> str:
+    """Reports get passed around, and a tracking URI can hold a password."""
+    return _PASSWORD.sub(r"\1:***@", text)
