@@ -1,0 +1,16 @@
+"""Operations on sharded arrays that move no more data than they must. `docs/ops.md` is the reference.
+
+at, update_slice   write into a sharded array without gathering it
+assemble           one array from per-device pieces, on the same buffers
+concatenate        join along a split axis, sending each element at most once
+shard, Padded      any length on any number of devices
+map                a function over any number of items, split evenly or from a queue
+"""
+
+from pipeline.ops.assembly import assemble
+from pipeline.ops.concatenation import concatenate
+from pipeline.ops.mapping import map
+from pipeline.ops.padded import Padded, shard
+from pipeline.ops.updates import at, update_slice
+
+__all__ = ["Padded", "assemble", "at", "concatenate", "map", "shard", "update_slice"]

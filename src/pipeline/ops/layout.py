@@ -1,0 +1,137 @@
+"""How an array is split over a mesh, and how to find that out."""
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
+
+AnyMesh = Mesh | AbstractMesh
+ShardingLike = Sharding | PartitionSpec
+MeshAxes = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A sharding, read for an array of a known rank."""
+
+    sharding: NamedSharding
+    splits: tuple[MeshAxes, ...]  # for each axis of the array, the mesh axes that split it, major first
+
+    @classmethod
+    def of(cls, sharding: ShardingLike, ndim: int) -> "Layout":
+        sharding = as_named(sharding)
+        if sharding.mesh.manual_axes:
+            raise ValueError("pipeline.ops works on global arrays; call it outside shard_map.")
+        entries = tuple(sharding.spec)
+        if PartitionSpec.UNCONSTRAINED in entries:
+            raise ValueError(f"{sharding.spec} leaves an axis unconstrained; name its mesh axis, or write None.")
+        splits = tuple(_mesh_axes(entry) for entry in entries)
+        if any(splits[ndim:]):
+            raise ValueError(f"{sharding.spec} has too many entries for an array of rank {ndim}; give one per axis.")
+        if len(splits) > ndim:
+            sharding = sharding.update(spec=PartitionSpec(*entries[:ndim]))
+        return cls(sharding, (splits + ((),) * ndim)[:ndim])
+
+    @property
+    def mesh(self) -> AnyMesh:
+        return self.sharding.mesh
+
+    @property
+    def spec(self) -> PartitionSpec:
+        return spec_of(self.splits)
+
+    def blocks(self, axis: int) -> int:
+        """Into how many blocks an axis is split."""
+        return math.prod(self.mesh.shape[name] for name in self.splits[axis])
+
+    def block_index(self, axis: int) -> jax.Array | int:
+        """Inside `shard_map`: which of those blocks this device holds."""
+        return jax.lax.axis_index(self.splits[axis]) if self.splits[axis] else 0
+
+    def require_even(self, shape: Sequence[int], what: str) -> None:
+        for axis, length in enumerate(shape):
+            if length % self.blocks(axis):
+                raise ValueError(
+                    f"axis {axis} of {what} has length {length}, which {self.blocks(axis)} devices cannot split "
+                    "evenly; pad it, as ops.shard does, or split another axis."
+                )
+
+
+def spec_of(splits: Sequence[MeshAxes]) -> PartitionSpec:
+    return PartitionSpec(*(names or None for names in splits))
+
+
+def _mesh_axes(entry: Any) -> MeshAxes:
+    if entry is None:
+        return ()
+    return entry if isinstance(entry, tuple) else (entry,)
+
+
+def line_of(devices: Sequence[Any]) -> Mesh:
+    """A mesh over these devices in this order: the one in context if it is such, so that results combine with it."""
+    mesh = context_mesh()
+    if isinstance(mesh, Mesh) and list(mesh.devices.flat) == list(devices):
+        return mesh
+    return Mesh(np.array(devices), ("x",))
+
+
+def split_over(mesh: AnyMesh, axis: int = 0) -> NamedSharding:
+    """One axis of an array split over every device of a mesh."""
+    return NamedSharding(mesh, PartitionSpec(*[None] * axis, mesh.axis_names))
+
+
+def as_named(sharding: ShardingLike) -> NamedSharding:
+    if isinstance(sharding, NamedSharding):
+        return sharding
+    if isinstance(sharding, PartitionSpec):
+        mesh = context_mesh()
+        if mesh is None:
+            raise ValueError(f"sharding={sharding} needs a mesh: use jax.set_mesh, or pass NamedSharding(mesh, spec).")
+        return NamedSharding(mesh, sharding)
+    if isinstance(sharding, Sharding) and len(sharding.device_set) == 1:
+        return NamedSharding(line_of(list(sharding.device_set)), PartitionSpec())
+    raise TypeError(f"expected a NamedSharding or a PartitionSpec as the sharding, not {sharding!r}.")
+
+
+def known_sharding(x: Any) -> Sharding | None:
+    """Where an array lives. A traced array's type tells only if every axis of its mesh is Explicit."""
+    if is_traced(x):
+        sharding = jax.typeof(x).sharding
+        kinds = set(sharding.mesh.axis_types)
+        return sharding if kinds and AxisType.Auto not in kinds else None
+    return x.sharding if isinstance(x, jax.Array) else None
+
+
+def unknown_sharding(caller: str, x: Any) -> ValueError:
+    what = "an array traced by jit or grad" if is_traced(x) else "an array that is on no device"
+    return ValueError(f"ops.{caller} cannot know the sharding of {what}; pass sharding=NamedSharding(mesh, spec).")
+
+
+def is_traced(x: Any) -> bool:
+    return isinstance(x, jax.core.Tracer)
+
+
+def is_eager() -> bool:
+    """Whether no `jit`, `grad` or other transformation is under way."""
+    try:
+        jax.sharding.get_mesh()
+    except ValueError:  # JAX has no public way to ask, but it refuses this call inside one
+        return False
+    return True
+
+
+def context_mesh() -> AnyMesh | None:
+    mesh = jax.sharding.get_mesh() if is_eager() else jax.sharding.get_abstract_mesh()
+    return None if mesh.empty else mesh
+
+
+def checked_axis(axis: int, ndim: int) -> int:
+    axis = operator.index(axis)
+    if not -ndim <= axis < ndim:
+        raise ValueError(f"axis {axis} is out of range for an array of rank {ndim}.")
+    return axis % ndim

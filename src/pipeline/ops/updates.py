@@ -1,0 +1,132 @@
+"""`at` and `update_slice`: write into a sharded array without gathering it."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
+
+from pipeline.ops.block_update import Mode, update_block
+from pipeline.ops.indexing import Selection, Span, Whole, index_operand, select
+from pipeline.ops.layout import Layout, ShardingLike, checked_axis, known_sharding, spec_of, unknown_sharding
+from pipeline.ops.spmd import CACHED_PROGRAMS, as_array, constrained, per_block, placed, program
+
+
+def at(x: ArrayLike, sharding: ShardingLike | None = None) -> "Indexable":
+    """`x.at` for a sharded array: `at(x)[index].set(v)` and `.add(v)`. Under `jit` or `grad`, pass `sharding`."""
+    return Indexable(*_with_layout(x, sharding, "at"))
+
+
+def update_slice(
+    x: ArrayLike, v: ArrayLike, start: ArrayLike, *, axis: int = 0, sharding: ShardingLike | None = None
+) -> jax.Array:
+    """`lax.dynamic_update_slice_in_dim` for a sharded array. `start` may be traced, and is clamped so that `v` fits."""
+    array, layout = _with_layout(x, sharding, "update_slice")
+    update = as_array(v)
+    axis = checked_axis(axis, array.ndim)
+    if update.ndim != array.ndim or any(np.greater(update.shape, array.shape)):
+        raise ValueError(
+            f"an update of shape {update.shape} does not fit into {array.shape}; "
+            "it needs the same rank, and no axis longer."
+        )
+    first = start if type(start) is int else as_array(start)
+    if np.ndim(first):
+        raise ValueError(f"start must be one integer, the position along axis {axis}; it has shape {np.shape(first)}.")
+
+    axes, operands = [], []
+    for other, (count, length) in enumerate(zip(update.shape, array.shape, strict=True)):
+        operand = index_operand(first if other == axis else 0, length)
+        axes.append(Whole() if count == length else Span(count, clamped=True))
+        operands.append(None if count == length else operand)
+    selection = Selection(tuple(axes), update.shape, tuple(range(array.ndim)))
+    return Indexed(array, layout, selection, tuple(operands)).set(update)
+
+
+@dataclass(frozen=True, eq=False)
+class Indexable:
+    """What `at` returns."""
+
+    x: Any
+    layout: Layout
+
+    __iter__ = None  # or Python would iterate by indexing, for ever
+
+    def __getitem__(self, index: Any) -> "Indexed":
+        return Indexed(self.x, self.layout, *select(index, self.x.shape))
+
+
+@dataclass(frozen=True, eq=False)
+class Indexed:
+    """What `at(x)[index]` returns."""
+
+    x: Any
+    layout: Layout
+    selection: Selection
+    operands: tuple[Any, ...]
+
+    def set(self, v: ArrayLike) -> jax.Array:
+        """`x` with `v` at the index. The winner among duplicate indices is unspecified."""
+        return self._update(v, "set")
+
+    def add(self, v: ArrayLike) -> jax.Array:
+        """`x` with `v` added at the index, once for each duplicate."""
+        return self._update(v, "add")
+
+    def _update(self, v: Any, mode: Mode) -> jax.Array:
+        update = _checked_update(v, self.x, mode)
+        shape, target = np.shape(update), self.selection.shape
+        fits = len(shape) <= len(target) and all(n in (1, m) for n, m in zip(shape[::-1], target[::-1], strict=False))
+        if not fits and 0 not in target:
+            raise ValueError(f"an update of shape {shape} cannot be broadcast to {target}, the shape of x[index].")
+        write = _writer(self.selection, self.layout, mode)
+        result: jax.Array = write(placed(self.x, self.layout.sharding), update, self.operands)
+        return result
+
+
+def _with_layout(x: ArrayLike, sharding: ShardingLike | None, caller: str) -> tuple[Any, Layout]:
+    array = as_array(x)
+    if sharding is None:
+        sharding = known_sharding(array)
+    if sharding is None:
+        raise unknown_sharding(caller, array)
+    layout = Layout.of(sharding, array.ndim)
+    layout.require_even(array.shape, "x")
+    return array, layout
+
+
+def _checked_update(v: Any, x: Any, mode: Mode) -> Any:
+    dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+    if type(v) is int and jnp.issubdtype(dtype, jnp.integer):
+        return np.asarray(v, dtype)  # raises where it does not fit
+    update = v if type(v) in (bool, int, float, complex) else as_array(v)  # Python's numbers are weakly typed
+    if jnp.result_type(dtype, update) != dtype:
+        problem = f"an update of type {jnp.result_type(update)} cannot safely be cast to x's {dtype}"
+        rounds_early = mode == "add" and not jnp.issubdtype(dtype, jnp.inexact)
+        if rounds_early:
+            raise TypeError(f"{problem}; convert it with astype.")
+        warnings.warn(f"{problem}; convert it with astype.", FutureWarning, stacklevel=4)  # as x.at does
+    return update
+
+
+@functools.lru_cache(CACHED_PROGRAMS)
+def _writer(selection: Selection, layout: Layout, mode: Mode) -> Callable[..., Any]:
+    def write(x: jax.Array, update: jax.Array, operands: tuple[Any, ...]) -> Any:
+        if 0 in selection.shape or not x.size:
+            return constrained(x, layout.sharding)
+        update = jnp.expand_dims(update.astype(x.dtype), range(len(selection.shape) - update.ndim))
+        # Along a whole axis each device needs only its own part of the update, which may be all that it has.
+        splits = [
+            layout.splits[origin] if isinstance(origin, int) and selection.axes[origin] == Whole() and n > 1 else ()
+            for origin, n in zip(selection.origins, update.shape, strict=True)
+        ]
+        local = functools.partial(update_block, selection=selection, layout=layout, mode=mode)
+        in_specs = (layout.spec, spec_of(splits), PartitionSpec())
+        return per_block(local, layout.mesh, in_specs, layout.spec)(x, update, operands)
+
+    return program(write, layout.sharding, layout.mesh)
