@@ -40,7 +40,10 @@ def interval(ratio: Ratio, label: str = "95% interval ") -> str:
 
 
 def percent_interval(ratio: Ratio) -> str:
-    return "" if ratio.low is None or ratio.high is None else f" ({percent(ratio.low)[:-1]} to {percent(ratio.high)})"
+    """' (86 to 93%)', rounded outwards."""
+    if ratio.low is None or ratio.high is None:
+        return ""
+    return f" ({math.floor(ratio.low * 100):,} to {math.ceil(ratio.high * 100):,}%)"
 
 
 def gap(ratio: float) -> str:

@@ -46,7 +46,8 @@ def strategy_styles(results: Results) -> dict[str, Style]:
         taken = [styles[rival] for rival in rivals[strategy] if rival in styles]
         colour_uses = Counter(style.colour for style in taken)
         marker_uses = Counter(style.marker for style in taken)
+        pairs = set(taken)
         colour = min(colours, key=lambda c: colour_uses[c])
-        marker = min(_MARKERS, key=lambda m: (Style(colour, m) in taken, marker_uses[m]))
+        marker = min(_MARKERS, key=lambda m: (Style(colour, m) in pairs, marker_uses[m]))
         styles[strategy] = Style(colour, marker)
     return styles

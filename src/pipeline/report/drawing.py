@@ -13,7 +13,6 @@ from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
-from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
@@ -23,8 +22,10 @@ from pipeline.report.ticks import FORMATS, data_ticks, round_ticks
 from pipeline.wording import format_bytes, printable
 
 # Lengths are in points.
-_PANEL_WIDTH, _PANEL_HEIGHT, _PANEL_GAP, _TICK_ROOM = 178, 140, 14, 56
-_CHART_WIDTH, _ROW, _CHARACTER = 300, 15, 5.4
+_PANEL_WIDTH, _PANEL_HEIGHT, _PANEL_GAP, _TICK_ROOM = 196, 160, 14, 56
+_CHART_WIDTH, _ROW, _CHARACTER = 400, 15, 5.4
+# Curves are shifted sideways by up to this much each, since equal ones would hide each other.
+_SHIFT = 3.0
 _INK, _FAINT, _GRID, _WRONG = "#1f2328", "#59636e", "#e4e7eb", "#c00000"
 _DASHES = ("-", (0, (4, 2)), (0, (1, 1.5)), (0, (5, 1.5, 1, 1.5)), (0, (8, 2)), (0, (4, 1.5, 1, 1.5, 1, 1.5)))
 _GUIDE: dict[str, Any] = {"color": _INK, "linewidth": 0.8, "linestyle": (0, (2, 2))}
@@ -49,16 +50,16 @@ def svg_of(chart: Chart, workload: str) -> str:
         matplotlib.rcdefaults()
         matplotlib.rcParams.update(_SETTINGS | {"svg.hashsalt": ascii((workload, chart.name))})
         figure = _lines(chart.body) if isinstance(chart.body, Lines) else _bars(chart.body)
-        _write(figure, 8, figure.get_figheight() * 72 - 12, f"{_short(workload, 24)}: {chart.title}", size=10.5)
+        _write(figure, 8, figure.get_figheight() * 72 - 12, f"{_short(workload, 24)}: {chart.title.lower()}", size=11)
         output = io.StringIO()
-        FigureCanvasSVG(figure).print_svg(output, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+        figure.savefig(output, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     svg = output.getvalue()
     # Groups are numbered from 1 in every chart, and ids must be unique within the page.
     return re.sub(r'<g id="[^"]*"', "<g", svg[svg.index("<svg") :])
 
 
 def _lines(body: Lines) -> Figure:
-    width = max(_CHART_WIDTH + 60, _TICK_ROOM + len(body.panels) * (_PANEL_WIDTH + _PANEL_GAP))
+    width = max(_CHART_WIDTH, _TICK_ROOM + len(body.panels) * (_PANEL_WIDTH + _PANEL_GAP))
     panel_width = (width - _TICK_ROOM) / len(body.panels) - _PANEL_GAP
     legend = _legend_entries(body)
     places = _flow([len(label) * _CHARACTER + 38 for label in legend], width - 12)
@@ -74,7 +75,7 @@ def _lines(body: Lines) -> Figure:
     marks = [pair for panel in body.panels for curve in panel.curves for pair in curve.marks]
     guides = [point for panel in body.panels if panel.guide for point in panel.guide.points]
     heights = [y for _, mark in marks for y in (mark.value, mark.low, mark.high) if y] + [y for _, y in guides]
-    x_limits, y_limits = _padded([x for x, _ in marks], 0.08), _padded(heights, 0.06)
+    x_limits, y_limits = _padded([x for x, _ in marks], 0.1), _padded(heights, 0.06)
     x_ticks = data_ticks({x for x, _ in marks}, body.x_unit, int(panel_width * 0.86 / _CHARACTER))
     y_ticks = round_ticks(math.exp(y_limits[0]), math.exp(y_limits[1]), body.unit)
     for index, panel in enumerate(body.panels):
@@ -85,8 +86,9 @@ def _lines(body: Lines) -> Figure:
         _write(figure, left + panel_width / 2, bottom - 23, body.x_label, ha="center", color=_FAINT)
         if panel.guide:
             _trace(axes, panel.guide.points, **_GUIDE)
-        for curve in panel.curves:
-            _curve(axes, curve)
+        step = min(_SHIFT, 16 / len(panel.curves)) * (x_limits[1] - x_limits[0]) / panel_width
+        for position, curve in enumerate(panel.curves):
+            _curve(axes, curve, math.exp((position - (len(panel.curves) - 1) / 2) * step))
     return figure
 
 
@@ -129,13 +131,14 @@ def _look(curve: Curve) -> dict[str, Any]:
     }
 
 
-def _curve(axes: Axes, curve: Curve) -> None:
-    _trace(axes, [(x, mark.value) for x, mark in curve.marks], **_look(curve))
-    bounded = [(x, mark.low, mark.high) for x, mark in curve.marks if mark.low and mark.high]
+def _curve(axes: Axes, curve: Curve, shift: float) -> None:
+    marks = [(x * shift, mark) for x, mark in curve.marks]
+    _trace(axes, [(x, mark.value) for x, mark in marks], **_look(curve))
+    bounded = [(x, mark.low, mark.high) for x, mark in marks if mark.low and mark.high]
     whiskers = [(x, y) for x, low, high in bounded for y in (low, high, math.nan)]
     _trace(axes, whiskers, color=curve.style.colour, linewidth=0.9, marker="_", markersize=4)
     for status, look in _STATUS_LOOKS.items():
-        _trace(axes, [(x, mark.value) for x, mark in curve.marks if mark.status == status], zorder=3, **look)
+        _trace(axes, [(x, mark.value) for x, mark in marks if mark.status == status], zorder=3, **look)
 
 
 def _trace(axes: Axes, points: Sequence[tuple[float, float]], **look: Any) -> None:
@@ -164,24 +167,23 @@ def _grid(
     _trace(axes, [(left, top), (left, bottom), (right, bottom)], color=_FAINT, linewidth=0.7, clip_on=False)
     for x in x_ticks:
         axes.text(math.log(x), -0.08, x_format(x), transform=axes.get_xaxis_transform(), ha="center", color=_FAINT)
-    for y in y_ticks if y_format else ():
-        label = y_format(y) if y_format else ""
-        axes.text(
-            -0.025, math.log(y), label, transform=axes.get_yaxis_transform(), ha="right", va="center", color=_FAINT
-        )
+    if y_format:
+        beside = axes.get_yaxis_transform()
+        for y in y_ticks:
+            axes.text(-0.025, math.log(y), y_format(y), transform=beside, ha="right", va="center", color=_FAINT)
 
 
 def _bars(body: Bars) -> Figure:
     labels = [_short(bar.label, 44) for bar in body.bars]
     left, room = max(map(len, labels)) * _CHARACTER + 18, 170
-    width, rows = max(_CHART_WIDTH + 60, left + room + 120), len(labels)
+    width, rows = max(_CHART_WIDTH, left + room + 120), len(labels)
     bottom = 22 if body.limit else 8
     figure = Figure((width / 72, (bottom + rows * (_ROW + 3) + 42) / 72), dpi=72)
     longest = max(body.limit or 0, *(bar.mark.high or bar.mark.value for bar in body.bars)) or 1
     axes = _axes(figure, left, bottom, room, rows * (_ROW + 3), (0, longest), (rows - 0.5, -0.5))
     _write(figure, 8, bottom + rows * (_ROW + 3) + 13, body.subtitle, color=_FAINT)
     for row, (label, bar) in enumerate(zip(labels, body.bars, strict=True)):
-        axes.add_artist(Rectangle((0, row - 0.35), bar.mark.value, 0.7, color=bar.style.colour, clip_on=False))
+        axes.add_artist(Rectangle((0, row - 0.35), bar.mark.value, 0.7, facecolor=bar.style.colour, clip_on=False))
         axes.text(-longest * 0.04, row, label, ha="right", va="center")
         _bar_end(axes, row, bar.mark, bar.text, longest * 0.04)
     if body.limit:

@@ -63,14 +63,18 @@ def _layout(group: list[Record]) -> Layout:
 def _side(title: str, leaves: list[Leaf], mesh: dict[str, int]) -> Side:
     groups = list(grouped(leaves, lambda a: repr((a["shape"], a["dtype"], a["spec"], a["shard_shape"]))).values())
     if len(groups) > MOST_ARRAYS:
+        # The largest of each spec first, so that a model's many weights do not crowd out its one split batch.
         groups.sort(key=lambda group: -group[0]["bytes"] * len(group))
+        turns = itertools.zip_longest(*grouped(groups, lambda group: repr(group[0]["spec"])).values())
+        groups = [group for turn in turns for group in turn if group]
     pictures = [picture(group, mesh) for group in groups[:MOST_ARRAYS]]
     return Side(title, pictures, sum(map(len, groups[MOST_ARRAYS:])))
 
 
 def picture(alike: list[Leaf], mesh: dict[str, int]) -> Picture:
     leaf = alike[0]
-    shape = f"{leaf['dtype']}[{_dimensions(leaf['shape'])}], {format_bytes(leaf['bytes'])}"
+    size = format_bytes(leaf["bytes"])
+    shape = f"{_dimensions(leaf['shape']) or 'scalar'} {leaf['dtype']}, {size}"
     splitters = _splitters(leaf, mesh)
     if splitters is not None:
         parts = [math.prod(mesh[name] for name in names) for names in splitters]
@@ -134,7 +138,7 @@ def _holders(mesh: dict[str, int], splitters: list[list[str]] | None, tile: dict
 
 def _placement(leaf: Leaf, parts: list[int], splitters: list[list[str]] | None, devices: int) -> str:
     splits = [
-        f"axis {axis} in {count:,}" + (f" over {', '.join(splitters[axis])}" if splitters else "")
+        f"axis {axis} in {count:,} parts" + (f" over {', '.join(splitters[axis])}" if splitters else "")
         for axis, count in enumerate(parts)
         if count > 1
     ]
@@ -144,4 +148,4 @@ def _placement(leaf: Leaf, parts: list[int], splitters: list[list[str]] | None, 
         return "layout not known" if leaf["shard_shape"] is None else "in one piece, not placed on the mesh"
     copies = devices // math.prod(parts) if splitters else 1
     pieces = f"; pieces of {_dimensions(leaf['shard_shape'])}" if leaf["shard_shape"] else ""
-    return f"split on {listed(splits)}{pieces}" + (f", each on {counted(copies, 'device')}" if copies > 1 else "")
+    return f"{listed(splits)}{pieces}" + (f", each on {counted(copies, 'device')}" if copies > 1 else "")

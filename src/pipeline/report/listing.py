@@ -17,14 +17,15 @@ class Row:
     label: str
     best: bool
     starts_cell: bool
-    cells: list[str]
+    fits: bool | None
+    cells: list[tuple[str, str]]  # a value, and its interval in brackets
 
 
 @dataclass(frozen=True)
 class Listing:
     headings: list[str]  # of the columns after size, devices, strategy and status
     rows: list[Row]
-    remarks: bool
+    findings: bool
 
 
 def listing(points: Sequence[Record], min_difference: float) -> Listing:
@@ -58,11 +59,17 @@ def listing(points: Sequence[Record], min_difference: float) -> Listing:
             contender(point),
             best=point["id"] in best,
             starts_cell=index == 0 or _cell(point) != _cell(ordered[index - 1]),
-            cells=[texts[heading][index] for heading in headings],
+            fits=fits(point),
+            cells=[_value_and_interval(texts[heading][index]) for heading in headings],
         )
         for index, point in enumerate(ordered)
     ]
-    return Listing(headings, rows, remarks=any(point["reason"] or point["findings"] for point in points))
+    return Listing(headings, rows, findings=any(point["findings"] for point in points))
+
+
+def _value_and_interval(text: str) -> tuple[str, str]:
+    value, bracket, rest = text.partition(" (")
+    return value, bracket.lstrip() + rest
 
 
 def _cell(point: Record) -> tuple[int, int, int]:

@@ -42,6 +42,7 @@ class Section:
     anchor: str
     verdict: list[str]
     illustrated: bool
+    timed: bool
     plots: list[Plot]
     layouts: list[Layout]
     listing: Listing
@@ -84,7 +85,8 @@ def _section(
     charts = workload_charts(points, styles) if illustrated else []
     plots = [Plot(f"{slug}-{chart.name}.svg", chart, Markup(svg_of(chart, workload))) for chart in charts]
     pictures = layouts(points) if illustrated else []
-    return Section(workload, f"workload-{slug}", sentences, illustrated, plots, pictures, listing(points, difference))
+    timed, table = any(point["time"] for point in points), listing(points, difference)
+    return Section(workload, f"workload-{slug}", sentences, illustrated, timed, plots, pictures, table)
 
 
 def _slug(workload: str) -> str:

@@ -11,11 +11,14 @@ _SUFFIXES = ((2**40, "Ti"), (10**12, "T"), (2**30, "Gi"), (10**9, "G"), (2**20, 
 
 
 def format_count(value: float) -> str:
-    """Short where that is exact, in the notation that `size=` accepts."""
+    """In the notation that `size=` accepts, and rounded only where the exact number would be too long."""
     count = round(value)
     for step, suffix in (*_SUFFIXES, (1024, "Ki")):
         if count >= 10_000 and count % step == 0 and count // step < 1024:
             return f"{count // step}{suffix}"
+    for step, suffix in ((10**12, "T"), (10**9, "G"), (10**6, "M")):
+        if count >= step:
+            return f"{count / step:.4g}{suffix}"
     return f"{count:,}"
 
 
@@ -29,7 +32,9 @@ FORMATS: dict[Unit, Callable[[float], str]] = {
 
 def round_ticks(low: float, high: float, unit: Unit) -> list[float]:
     """Round values from `low` to `high`, which must be a factor of two or more apart."""
-    base, ladders = (2, [(1, 1.5), (1,)]) if unit == "bytes" else (10, [(1, 1.5, 2, 3, 5, 7), (1, 2, 5), (1, 3), (1,)])
+    base, ladders = (
+        (2, [(1, 1.5), (1,)]) if unit == "bytes" else (10, [(1, 1.5, 2, 3, 4, 5, 7), (1, 2, 5), (1, 3), (1,)])
+    )
     powers = range(math.floor(math.log(low, base)), math.ceil(math.log(high, base)) + 1)
     for ladder in ladders:
         ticks = [tick for power in powers for rung in ladder if low <= (tick := rung * float(base) ** power) <= high]

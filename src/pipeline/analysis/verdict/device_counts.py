@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 
-from pipeline.analysis.phrases import factor, interval, on_devices, percent, percent_interval, ranges, some
+from pipeline.analysis.phrases import capitalised, factor, interval, on_devices, percent, percent_interval, ranges, some
 from pipeline.analysis.points import contender, device_kinds, eligible, grouped, on_virtual_devices, time_of
 from pipeline.analysis.ranking import rank
 from pipeline.analysis.scaling import Payoff, Series, Step, payoff, scaling_series
+from pipeline.analysis.statistics import has_interval
 from pipeline.sweep.records import Record
-from pipeline.wording import counted, format_seconds
+from pipeline.wording import counted, format_seconds, listed
+
+_MOST_CHOICES = 3
+_MOST_CLAUSES = 4
 
 
 def scaling_sentences(points: Sequence[Record], min_difference: float) -> list[str]:
@@ -23,7 +27,7 @@ def scaling_sentences(points: Sequence[Record], min_difference: float) -> list[s
         *smaller, largest = family
         scope = f"At size {largest.size:,}" + (" per device (weak scaling)" if largest.mode == "weak" else "")
         sentences.append(f"{scope}{aside}, {_advice(largest, min_difference)}.")
-        if smaller:
+        if any(has_interval(time_of(series.base)) for series in smaller):
             sentences.append(_smaller_sizes(smaller, min_difference))
     return sentences
 
@@ -35,8 +39,10 @@ def _advice(series: Series, min_difference: float) -> str:
         return "there are too few samples to say how many devices pay"
     cell = [step.record for step in series.steps if _same_place(step.record, last)]
     ranking = rank(cell, min_difference)
-    choice = some(map(contender, ranking.best or [last]), 4, "or")
-    advice = f"use {choice} on {on_devices(last)} ({format_seconds(time_of(last)['median_s'])})"
+    names = sorted(map(contender, ranking.best))
+    # With a wide tie, or no ranking, the device count is all the advice there is.
+    choice = f"{listed(names, 'or')} on " if 0 < len(names) <= _MOST_CHOICES else ""
+    advice = f"use {choice}{on_devices(last)} ({format_seconds(time_of(last)['median_s'])})"
     if last is not series.base:
         advice += f": {_speedup(paid.last, series)}"
     return f"{advice}. {_further(paid, series)}"
@@ -49,14 +55,14 @@ def _same_place(record: Record, other: Record) -> bool:
 def _speedup(step: Step, series: Series) -> str:
     return (
         f"a speed-up of {factor(step.speedup.value)}{interval(step.speedup)} "
-        f"over {contender(series.base)} on {on_devices(series.base)}, "
+        f"over the best on {counted(series.base['devices'], 'device')}, "
         f"at an efficiency of {percent(step.efficiency.value)}{percent_interval(step.efficiency)}"
     )
 
 
 def _further(paid: Payoff, series: Series) -> str:
     if paid.beyond is None or paid.gain is None:
-        return "Adding devices still pays there, at the most that were timed and correct"
+        return f"Adding devices pays up to {paid.last.record['devices']:,}, the most with a correct result"
     measure = "the throughput" if series.mode == "weak" else "the speed"
     more = counted(paid.beyond.record["devices"], "device")
     result = f"{more} give {factor(paid.gain.value)} {measure}{interval(paid.gain)}"
@@ -68,13 +74,14 @@ def _further(paid: Payoff, series: Series) -> str:
 def _smaller_sizes(family: list[Series], min_difference: float) -> str:
     sizes = [series.size for series in family]
     unit = " per device" if family[0].mode == "weak" else ""
-    parts = []
+    parts: list[str] = []
     for outcome, group in grouped(reversed(family), lambda s: _limit(payoff(s, min_difference), s)).items():
         which = some(ranges({series.size for series in group}, sizes), 4)
-        parts.append(f"{outcome} at {'size' if len(group) == 1 else 'sizes'} {which}{unit}")
-    if len(parts) > 4:
-        parts = [*parts[:3], "the report has the other sizes"]
-    return f"Adding devices {'; '.join(parts)}."
+        subject = "it" if parts else "adding devices"
+        parts.append(f"at {'size' if len(group) == 1 else 'sizes'} {which}{unit}, {subject} {outcome}")
+    if len(parts) > _MOST_CLAUSES:
+        parts[_MOST_CLAUSES - 1 :] = ["the report has the other sizes"]
+    return f"{capitalised('; '.join(parts))}."
 
 
 def _limit(paid: Payoff, series: Series) -> str:
@@ -82,5 +89,5 @@ def _limit(paid: Payoff, series: Series) -> str:
     if not paid.certain:
         return f"may or may not pay beyond {count:,}"
     if paid.beyond is None:
-        return f"still pays at {count:,}"
+        return f"pays up to {count:,} at least"
     return f"does not pay beyond {count:,}" if paid.last.record is series.base else f"stops paying at {count:,}"

@@ -36,7 +36,7 @@ def _need(point: Record) -> int:
 def _fit_sentences(points: list[Record], grid: Grid) -> list[str]:
     by_name = grouped(points, contender)
     alike = grouped(by_name, lambda name: _fit_clauses(by_name[name], grid))
-    sentences = [f"{some(names)}: {clauses}." for clauses, names in alike.items()]
+    sentences = [f"{'Each of ' if len(names) > 1 else ''}{some(names)} {clauses}." for clauses, names in alike.items()]
     if len(sentences) > _MOST_SENTENCES:
         left_out = sum(len(names) for names in list(alike.values())[_MOST_SENTENCES - 1 :])
         sentences[_MOST_SENTENCES - 1 :] = [f"The report has {left_out:,} more strategies."]
@@ -48,7 +48,7 @@ def _fit_clauses(points: list[Record], grid: Grid) -> str:
     deciding = [_fewest_or_closest(group) for group in by_size.values()]
     groups = list(grouped(deciding, lambda point: point["devices"] if fits(point) else None).values())
     clauses = [_fit_clause(group, grid) for group in groups[-_MOST_CLAUSES:]]
-    return "; ".join([*clauses, *(["the report has smaller sizes"] if len(groups) > _MOST_CLAUSES else [])])
+    return "; it ".join(clauses) + ("; the report has the other sizes" if len(groups) > _MOST_CLAUSES else "")
 
 
 def _fewest_or_closest(points: list[Record]) -> Record:

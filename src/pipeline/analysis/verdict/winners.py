@@ -22,12 +22,11 @@ def ranking_sentences(points: Sequence[Record], min_difference: float) -> list[s
     cells = sorted(rankings(points, min_difference), key=lambda r: (-r.leader["devices"], -r.leader["size"]))
     decided = [ranking for ranking in cells if ranking.best]
     groups = list(grouped(decided, _outcome).values())
-    shown = groups if len(groups) <= _MOST_OUTCOMES else groups[: _MOST_OUTCOMES - 1]
-    rest = [ranking for group in groups[len(shown) :] for ranking in group]
+    varied = len(groups) > _MOST_OUTCOMES
+    shown = groups[: _MOST_OUTCOMES // 2] if varied else groups
     return [
-        *_safe_choice(groups, points, grid),
+        *([_tally(decided, grid)] if varied else _safe_choice(groups, points, grid)),
         *(f"{capitalised(grid.where([r.leader for r in group]))}, {_result(group)}." for group in shown),
-        *([_remainder(rest, grid)] if rest else []),
         *_too_few_samples(cells, grid),
     ]
 
@@ -83,11 +82,11 @@ def _behind(rivals: list[Rival]) -> str:
     return listed(parts)
 
 
-def _remainder(rest: list[Ranking], grid: Grid) -> str:
-    tally = Counter(contender(record) for ranking in rest for record in ranking.best)
+def _tally(cells: list[Ranking], grid: Grid) -> str:
+    tally = Counter(contender(record) for ranking in cells for record in ranking.best)
     (name, count), *others = sorted(tally.items(), key=lambda item: (-item[1], item[0]))
-    parts = [f"{name} is best or tied in {count:,}", *(f"{name} in {count:,}" for name, count in others)]
-    return f"Of the other {grid.combinations(len(rest))}, {some(parts, 5)}; the report ranks each."
+    parts = [f"{name} is fastest or tied in {count:,}", *(f"{name} in {count:,}" for name, count in others)]
+    return f"Outcomes vary: of {grid.combinations(len(cells))}, {some(parts, 5)}. The report ranks each."
 
 
 def _too_few_samples(cells: list[Ranking], grid: Grid) -> list[str]:

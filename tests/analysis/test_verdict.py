@@ -1,0 +1,240 @@
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pipeline.analysis.phrases import TIMES, Grid
+from pipeline.analysis.verdict import verdict
+from support.records import make_record, make_results
+
+GIB = 2**30
+
+
+def sentences(points, **overrides):
+    return verdict(make_results(points, **overrides))["loss"]
+
+
+def said(points, **overrides):
+    return " ".join(sentences(points, **overrides))
+
+
+def cell(times, **overrides):
+    return [make_record(strategy=name, seconds=seconds, **{"noise": 0} | overrides) for name, seconds in times.items()]
+
+
+def curve(times, **overrides):
+    return [make_record(devices=devices, seconds=seconds, noise=0, **overrides) for devices, seconds in times.items()]
+
+
+def planned(needs, limit=60 * GIB, **overrides):
+    overrides = {"status": "planned", "platform": "gpu" if limit else "cpu"} | overrides
+    return [
+        make_record(devices=devices, memory={"per_device_bytes": need * GIB, "limit_bytes": limit}, **overrides)
+        for devices, need in needs.items()
+    ]
+
+
+def test_a_winner_comes_with_its_margin():
+    assert sentences(cell({"jit": 1e-3, "pmap": 2e-3})) == [
+        f"On 4 devices at size 1,024, jit is fastest (1 ms): "
+        f"pmap takes 2.00{TIMES} as long (95% interval 2.00 to 2.00)."
+    ]
+
+
+def test_a_tie_names_its_members_and_those_behind():
+    text = said(cell({"jit": 1, "shard_map": 1.025, "pmap": 3}))
+    assert f"jit and shard_map tie (any gap is under 3%); pmap takes 3.00{TIMES} as long" in text
+    assert "fastest" not in text
+
+
+def test_the_configured_difference_decides():
+    points = cell({"jit": 1, "pmap": 1.2})
+    assert "jit is fastest" in said(points)
+    assert "tie" in said(points, config={"min_difference": 0.25})
+
+
+def test_a_wrong_strategy_is_named_first_and_never_advised():
+    points = [
+        *curve({1: 8, 2: 4, 4: 2}),
+        *curve({1: 1, 2: 0.5}, strategy="cheat"),
+        make_record(strategy="cheat", seconds=0.1, status="wrong"),
+    ]
+    first, advice, *_ = sentences(points)
+    assert first == "cheat gives a wrong result on 4 devices at size 1,024."
+    assert "leaving wrong strategies aside, use jit on 4 devices" in advice
+
+
+def test_points_that_took_no_part_are_accounted_for():
+    text = said(make_record(strategy=status, status=status) for status in ("failed", "unchecked", "skipped", "pending"))
+    assert text.startswith("No point was both timed and correct")
+    for part in ("1 point failed", "could not be checked", "1 point was skipped", "1 point is still pending"):
+        assert part in text
+
+
+def test_too_few_samples_are_neither_a_win_nor_a_tie():
+    text = said([*cell({"jit": 1, "pmap": 9}, blocks=3), *cell({"jit": 5}, blocks=3, devices=1)])
+    assert "too few samples to rank jit and pmap" in text
+    assert "too few samples to say how many devices" in text
+    assert not any(claim in text for claim in ("fastest", " tie", "use "))
+
+
+def test_a_win_is_qualified_when_a_rival_has_too_few_samples():
+    text = said([*cell({"jit": 1, "pmap": 2}), *cell({"slow": 100}, blocks=2)])
+    assert "jit is fastest among those with enough samples" in text
+    assert "too few samples to rank slow" in text
+
+
+def test_only_a_noisy_machine_is_called_noisy():
+    assert "noisy" not in said(cell({"a": 1, "b": 1}, noise=0.03))
+    text = said(cell({"a": 1, "b": 1}, noise=0.5))
+    assert "The machine was noisy: at 2 of 2 points" in text
+    assert "cannot rule out a gap" in text
+
+
+def test_flag_sets_compete_and_are_said_not_to_be_interleaved():
+    text = said([*cell({"jit": 1}, xla_flags="fast"), *cell({"jit": 2}, xla_flags="base")])
+    assert "jit [fast] is fastest" in text
+    assert "Sets of XLA flags ran in separate batches, not interleaved" in text
+
+
+def test_strategies_that_did_not_take_turns_are_said_not_to_be_interleaved():
+    points = cell({"jit": 1, "pmap": 2})
+    points[0]["time"]["turn_group"] = "after a resume"
+    assert "Some strategies ran in separate batches" in said(points)
+
+
+def test_process_counts_are_separate_cells():
+    text = said([*cell({"jit": 1, "pmap": 2}), *cell({"jit": 4, "pmap": 3}, processes=2)])
+    assert "On 4 devices in 1 process at size 1,024, jit is fastest" in text
+    assert "On 4 devices in 2 processes at size 1,024, pmap is fastest" in text
+
+
+def test_equal_outcomes_merge():
+    points = [
+        p for n in range(1, 11) for d in (2, 4) for p in cell({"a": 1, "b": 2 if n > 3 else 0.5}, size=n, devices=d)
+    ]
+    text = said(points)
+    assert "On 2 and 4 devices at sizes 4 to 10, a is fastest" in text
+    assert "On 2 and 4 devices at sizes 1 to 3, b is fastest" in text
+
+
+def test_a_range_never_spans_a_cell_with_another_outcome():
+    points = [make_record(size=size) for size in range(1, 8)]
+    assert Grid(points).where(points[:3] + points[4:6]) == "on 4 devices at sizes 1 to 3, 5 and 6"
+
+
+def test_a_strategy_that_is_never_beaten_is_a_safe_choice():
+    points = [*cell({"a": 1, "b": 1}), *cell({"a": 1, "b": 2}, size=8)]
+    assert sentences(points)[0] == "a is a safe choice: fastest or tied for fastest on 4 devices at every size."
+
+
+def test_a_thousand_points_with_random_outcomes_stay_a_few_sentences():
+    rng = random.Random(0)
+    points = [
+        make_record(strategy=strategy, size=size, devices=2**power, seconds=rng.uniform(1, 1.3))
+        for strategy in "abcd"
+        for size in range(1, 26)
+        for power in range(10)
+    ]
+    found = sentences(points)
+    assert len(found) <= 7
+    assert len(" ".join(found)) < 1600
+
+
+def test_scaling_says_how_many_devices_and_where_more_stop_paying():
+    text = said(curve({1: 8, 2: 4, 4: 2.5, 8: 2.4}))
+    assert f"use jit on 4 devices (2.5 s): a speed-up of 3.20{TIMES}" in text
+    assert "efficiency of 80%" in text
+    assert "Adding devices stops paying at 4" in text
+    assert "Device counts ran in separate batches, not interleaved" in text
+
+
+def test_smaller_sizes_get_their_own_limit():
+    text = said([*curve({1: 8, 2: 4}), *curve({1: 1, 2: 2}, size=8)])
+    assert "At size 8, adding devices does not pay beyond 1." in text
+
+
+def test_weak_scaling_speaks_of_the_size_per_device():
+    text = said(
+        make_record(scaling="weak", devices=d, size=100 * d, seconds=s, noise=0) for d, s in {1: 1, 8: 2}.items()
+    )
+    assert "At size 100 per device (weak scaling)" in text
+    assert "efficiency of 50%" in text
+
+
+def test_virtual_devices_get_no_advice_on_their_number():
+    text = said(curve({1: 8, 2: 4, 4: 2}, environment={"virtual_devices": True}))
+    assert "tell nothing about scaling" in text
+    assert not any(claim in text for claim in ("use ", "speed-up", "pay"))
+
+
+def test_mixed_hardware_gets_no_advice_on_the_device_count():
+    text = said([*curve({1: 8}), *curve({2: 1}, environment={"device_kind": "Other CPU"})])
+    assert "different hardware (Other CPU and Test CPU)" in text
+    assert "speed-up" not in text
+
+
+def test_different_collectives_get_bandwidths_and_no_winner():
+    def measured(kind, devices, rate):
+        bandwidth = {"kind": kind, "message_bytes": 2**20, "algorithm_bytes_per_s": rate, "bus_bytes_per_s": rate}
+        return make_record(strategy=kind, devices=devices, seconds=1 / rate, bandwidth=bandwidth)
+
+    assert sentences(
+        [measured("all-reduce", 2, 9e9), measured("all-reduce", 4, 2e9), measured("all-gather", 4, 3e9)]
+    ) == [
+        "all-reduce reaches a bus bandwidth of 9 GB/s on 2 devices (1 MiB messages), "
+        "and 2 GB/s on 4 devices (1 MiB messages).",
+        "all-gather reaches a bus bandwidth of 3 GB/s on 4 devices (1 MiB messages).",
+    ]
+
+
+def test_a_plan_gives_the_fewest_devices_that_fit_or_the_nearest_miss():
+    fsdp, dp = sentences(
+        [*planned({8: 100, 16: 50, 64: 20}, strategy="fsdp"), *planned({8: 110, 64: 105}, strategy="dp")]
+    )
+    assert fsdp == "fsdp fits on as few as 16 devices at size 1,024 (50 GiB of 60 GiB per device)."
+    assert dp.startswith("dp does not fit on any device count planned at size 1,024 (at best 105 GiB per device, on 64")
+
+
+def test_a_plan_merges_sizes_that_need_the_same_count():
+    (text,) = sentences(p for size in range(1, 21) for p in planned({2: 10 * size, 4: 5 * size}, size=size))
+    assert "as few as 2 devices at sizes 1 to 6 (up to 60 GiB" in text
+    assert "as few as 4 devices at sizes 7 to 12" in text
+    assert "does not fit on any device count planned at sizes 13 to 20 (at best 65 GiB" in text
+
+
+def test_a_cpu_plan_claims_no_fit_and_warns_about_gpus():
+    unknown = make_record(strategy="host", status="planned", memory={"per_device_bytes": None})
+    text = said([*planned({2: 4, 4: 2}, limit=None), unknown])
+    assert "on 4 devices, a device needs 2 GiB with jit" in text
+    assert "no memory figure for host" in text
+    assert "GPUs can differ" in text
+    assert "fits on" not in text
+
+
+def test_a_plan_that_compiled_nothing_says_so():
+    assert sentences([make_record(status="failed")], verb="plan")[0] == "No point was compiled."
+
+
+POINTS = st.builds(
+    make_record,
+    strategy=st.sampled_from(["jit", "single", "\x1b[2J\n"]),
+    devices=st.sampled_from([1, 2, 4]),
+    processes=st.sampled_from([1, 2]),
+    size=st.sampled_from([4, 8, 16]),
+    scaling=st.sampled_from(["strong", "weak"]),
+    xla_flags=st.sampled_from([None, "fast"]),
+    status=st.sampled_from(["ok"] * 6 + ["wrong", "unchecked", "failed", "skipped", "pending"]),
+    seconds=st.sampled_from([0, 1e-3, 1e-3, 5e-3]),
+    blocks=st.sampled_from([1, 6, 10]),
+)
+
+
+@settings(max_examples=60)
+@given(st.lists(POINTS, min_size=1, max_size=20, unique_by=lambda point: point["id"]))
+@pytest.mark.parametrize("verb", ["run", "plan"])
+def test_any_mixture_of_points_gives_whole_printable_sentences(verb, points):
+    found = sentences(points, verb=verb)
+    assert found
+    assert all(text.endswith(".") and text.isprintable() and "None" not in text and "  " not in text for text in found)

@@ -1,0 +1,86 @@
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pipeline.report.charts import MOST_CURVES, MOST_PANELS, workload_charts
+from pipeline.report.colours import strategy_styles
+from pipeline.report.ticks import format_count, round_ticks
+from support.records import make_collective, make_record, make_results
+
+
+def charts(points):
+    return {chart.name: chart for chart in workload_charts(points, strategy_styles(make_results(points)))}
+
+
+def test_the_ideal_line_starts_at_the_best_correct_point():
+    points = [make_record(devices=count, seconds=8, noise=0) for count in (2, 8)]
+    points.append(make_record(strategy="cheat", devices=2, seconds=1, status="wrong"))
+    assert charts(points)["time-by-devices"].body.panels[0].guide.points == [(2, 8), (8, 2)]
+
+
+def test_the_ideal_line_is_flat_under_weak_scaling():
+    points = [make_record(scaling="weak", devices=count, size=8 * count, seconds=count, noise=0) for count in (1, 4)]
+    (panel,) = charts(points)["time-by-devices"].body.panels
+    assert (panel.title, panel.guide.points) == ("size 8 per device", [(1, 1), (4, 1)])
+
+
+def test_marks_carry_their_intervals():
+    points = [make_record(size=size) for size in (8, 16)]
+    (_, mark), _ = charts(points)["time-by-size"].body.panels[0].curves[0].marks
+    assert (mark.low, mark.high) == (points[0]["time"]["ci_low_s"], points[0]["time"]["ci_high_s"])
+
+
+def test_flags_and_process_counts_get_curves_of_their_own_in_the_strategys_colour():
+    points = [make_record(devices=d, processes=p, xla_flags=f) for d in (2, 4) for p in (1, 2) for f in "ab"]
+    curves = charts(points)["time-by-devices"].body.panels[0].curves
+    assert (len({curve.variant for curve in curves}), len({curve.style for curve in curves})) == (4, 1)
+
+
+def test_a_large_grid_is_capped_and_says_what_is_left_out():
+    points = [
+        make_record(strategy=f"s{s}", size=n, devices=d, blocks=1)
+        for s in range(14)
+        for n in range(1, 10)
+        for d in (1, 2)
+    ]
+    chart = charts(points)["time-by-devices"]
+    assert [len(panel.curves) for panel in chart.body.panels] == [MOST_CURVES] * MOST_PANELS
+    assert chart.body.panels[-1].title == "size 9"
+    assert chart.notes[:2] == ["Shows 4 of 9 sizes; the table has all.", "Not drawn: s12 and s13."]
+
+
+def test_bytes_are_summed_by_kind_and_unknown_is_not_zero():
+    collectives = [
+        make_collective(sent_bytes=100, executions=3),
+        make_collective(sent_bytes=12),
+        make_collective(kind="all-gather", executions=None),
+    ]
+    bars = charts([make_record(collectives=collectives), make_record(strategy="quiet", collectives=[])])[
+        "sent"
+    ].body.bars
+    assert [(bar.label, bar.text) for bar in bars] == [
+        ("jit: all-reduce", "312 B"),
+        ("jit: all-gather", "unknown"),
+        ("quiet", "no collective"),
+    ]
+
+
+def test_a_plan_has_memory_against_the_limit_and_no_times():
+    found = charts([make_record(status="planned", devices=count, memory={"limit_bytes": 10**5}) for count in (2, 4)])
+    assert sorted(found) == ["memory", "sent"]
+    assert found["memory"].body.panels[0].guide.points == [(2, 10**5), (4, 10**5)]
+
+
+@given(st.floats(-15, 30), st.floats(0.74, 25), st.sampled_from(["seconds", "bytes"]))
+def test_an_axis_always_gets_a_readable_number_of_ticks(start, span, unit):
+    low, high = math.exp(start), math.exp(start + span)
+    ticks = round_ticks(low, high, unit)
+    assert 2 <= len(ticks) <= 6
+    assert low <= ticks[0] < ticks[-1] <= high
+
+
+@pytest.mark.parametrize(("count", "label"), [(4097, "4,097"), (64000, "64k"), (65536, "64Ki"), (1234567, "1.235M")])
+def test_sizes_are_labelled_briefly(count, label):
+    assert format_count(count) == label

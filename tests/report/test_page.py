@@ -1,0 +1,166 @@
+import html
+import json
+import os
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+
+from pipeline.analysis.verdict import verdict
+from pipeline.report import page
+from pipeline.report.page import write_report
+from support.browser import chromium_page
+from support.records import make_collective, make_finding, make_leaf, make_record, make_results
+
+HOSTILE = (
+    '_</svg></pre>"><script>window.ran=1</script><img src=x onerror="window.ran=1">$\\bad{$ {{7*7}} é日本\x1b\ud800'
+)
+
+
+def report(folder, points, **overrides):
+    write_report(make_results(points, **overrides), folder)
+    return (folder / "report.html").read_text(encoding="utf-8")
+
+
+def plots(folder):
+    return sorted(path.name for path in folder.glob("plots/*"))
+
+
+def grid():
+    return [
+        make_record(strategy=strategy, devices=devices, size=size, seconds=size * cost / devices)
+        for strategy, cost in {"jit": 1e-6, "pmap": 2e-6}.items()
+        for devices in (1, 4)
+        for size in (1000, 8000)
+    ]
+
+
+def test_a_report_holds_everything_a_sweep_found(tmp_path):
+    points = [*grid(), make_record(strategy="explicit", status="failed", findings=[make_finding()])]
+    text = html.unescape(report(tmp_path, points, commit="abc123"))
+    assert plots(tmp_path) == ["loss-memory.svg", "loss-sent.svg", "loss-time-by-devices.svg", "loss-time-by-size.svg"]
+    for part in (
+        *verdict(make_results(points))["loss"],
+        make_finding()["source_text"],
+        points[-1]["reason"],
+        points[-1]["failure"]["traceback"],
+        ">ideal<",
+        "axis 0 in 4 parts over x",
+        "Table of 9 points",
+        "abc123",
+        "jax 0.10.2",
+    ):
+        assert part in text
+
+
+def test_bandwidth_gets_a_chart_and_no_ranks(tmp_path):
+    rates = {"algorithm_bytes_per_s": 1e9, "bus_bytes_per_s": 1e9}
+    points = [
+        make_record(strategy=kind, size=size, bandwidth={"kind": kind, "message_bytes": size, **rates})
+        for kind in ("all-reduce", "all-gather")
+        for size in (1024, 4096)
+    ]
+    assert "<th>Rank</th>" not in report(tmp_path, points)
+    assert "1 GB/s" in (tmp_path / "plots/loss-bandwidth.svg").read_text(encoding="utf-8")
+
+
+def test_virtual_devices_get_no_speedup(tmp_path):
+    text = report(tmp_path, [make_record(devices=count, environment={"virtual_devices": True}) for count in (1, 2)])
+    assert "Speed-up" not in text
+    assert "this tells nothing about scaling" in text
+
+
+@pytest.mark.parametrize("status", ["failed", "pending", "skipped"])
+def test_a_sweep_without_measurements_still_gets_a_report(tmp_path, status):
+    text = report(tmp_path, [make_record(size=size, status=status) for size in (1, 2)])
+    assert f"2 {status}" in text
+    assert "None" not in text
+    assert plots(tmp_path) == []
+
+
+def test_an_empty_sweep_says_so(tmp_path):
+    assert "no points" in report(tmp_path, [])
+
+
+def test_bytes_do_not_depend_on_the_process_or_the_users_matplotlibrc(tmp_path):
+    results = make_results(grid()[:4])
+    write_report(results, tmp_path / "here")
+    (tmp_path / "matplotlibrc").write_text("text.usetex: True\nfont.size: 30\nsavefig.bbox: tight\n")
+    code = (
+        "import json, pathlib, sys; from pipeline.report.page import write_report;"
+        "write_report(json.load(sys.stdin), pathlib.Path('there')); assert 'matplotlib.pyplot' not in sys.modules"
+    )
+    environment = os.environ | {"PYTHONHASHSEED": "1"}
+    subprocess.run(
+        [sys.executable, "-c", code], input=json.dumps(results).encode(), cwd=tmp_path, env=environment, check=True
+    )
+    assert (tmp_path / "here/report.html").read_bytes() == (tmp_path / "there/report.html").read_bytes()
+
+
+def test_stale_charts_go_and_other_files_stay(tmp_path):
+    report(tmp_path, [make_record(workload="old", devices=1)])
+    (tmp_path / "plots/notes.txt").write_text("mine")
+    report(tmp_path, [make_record(workload="new", devices=1)])
+    assert plots(tmp_path) == ["new-memory.svg", "new-time.svg", "notes.txt"]
+
+
+def test_chart_names_are_safe_and_distinct(tmp_path):
+    report(tmp_path, [make_record(workload=name, devices=1, status="planned") for name in ("a", "A", "../a")])
+    assert len({name.lower() for name in plots(tmp_path)}) == 3
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["plots", "report.html"]
+
+
+def test_a_password_in_the_tracking_uri_stays_out(tmp_path):
+    uri = "postgresql://me:s3cret@db/mlflow"
+    text = report(tmp_path, [], command=f"python -m pipeline tracking.uri={uri}", config={"tracking": {"uri": uri}})
+    assert (text.count("me:***@db"), "s3cret" in text) == (2, False)
+
+
+def test_long_lists_are_capped_and_say_so(tmp_path, monkeypatch):
+    monkeypatch.setattr(page, "MOST_CARDS", 2)
+    monkeypatch.setattr(page, "MOST_CHARTED_WORKLOADS", 1)
+    points = [make_record(workload=name, status="failed", findings=[make_finding()]) for name in "abcde"]
+    text = report(tmp_path, points)
+    assert text.count("<article") == 4
+    assert all(part in text for part in ("3 further reasons", "3 further findings", "Charts and layouts are drawn for"))
+
+
+def test_failures_that_differ_only_in_numbers_share_a_card(tmp_path):
+    text = report(
+        tmp_path, [make_record(size=n, status="failed", reason=f"Out of memory: {n} B.") for n in range(1, 51)]
+    )
+    assert (text.count("<article"), "Also at 49 other points" in text) == (1, True)
+
+
+def test_in_a_browser_the_report_asks_for_nothing_and_user_text_stays_text(tmp_path):
+    names = {"workload": HOSTILE, "strategy": HOSTILE, "xla_flags": HOSTILE}
+    finding = make_finding(code=HOSTILE, message=HOSTILE, source=HOSTILE, source_text=HOSTILE)
+    details = {
+        "findings": [finding],
+        "collectives": [make_collective(kind="$\\bad{$")],
+        "mesh": {HOSTILE: 4},
+        "inputs": [make_leaf(HOSTILE, spec=(HOSTILE,), mesh={HOSTILE: 4})],
+        "environment": {"device_kind": HOSTILE, "hosts": [HOSTILE]},
+    }
+    failure = {"stage": HOSTILE, "rank": 0, "log": HOSTILE, "traceback": HOSTILE}
+    points = [make_record(devices=count, **names, **details) for count in (2, 4)]
+    points += [*grid(), make_record(status="failed", reason=HOSTILE, failure=failure)]
+    text = report(tmp_path, points, name=HOSTILE, command=HOSTILE, config={HOSTILE: HOSTILE})
+    for path in tmp_path.glob("plots/*"):
+        assert not [node for node in ElementTree.parse(path).iter() if node.tag.endswith(("script", "img"))]
+    # Without its content policy, so that the escaping alone is tested.
+    bare = tmp_path / "bare.html"
+    bare.write_text(text.replace("Content-Security-Policy", "none"), encoding="utf-8")
+
+    with chromium_page() as browser:
+        events = []
+        browser.on("request", lambda request: events.append(request.url))
+        browser.on("console", lambda message: events.append(message.text))
+        for path in (tmp_path / "report.html", bare):
+            browser.goto(path.as_uri())
+            assert browser.evaluate("[window.ran, document.querySelectorAll('script, img').length]") == [None, 0]
+            assert browser.locator("figure > svg").count() == len(plots(tmp_path))
+        assert events == [(tmp_path / "report.html").as_uri(), bare.as_uri()]
+        assert HOSTILE[:-2] + "\\x1b\\ud800" in browser.locator("#findings pre").inner_text()
+        assert browser.evaluate("document.documentElement.scrollWidth <= window.innerWidth")
