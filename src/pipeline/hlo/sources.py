@@ -21,20 +21,24 @@ class Sources:
 
     def of(self, instruction: Instruction, *, producers_first: bool) -> str | None:
         """Its own line. XLA leaves many collectives without one; then the line nearest along the flow of data."""
-        if line := self._own(instruction):
-            return line
-        if not self._by_frame:
-            return None
-        consumer, producer, caller = (lines.get(instruction) for lines in self._borrowed)
-        return (producer or consumer or caller) if producers_first else (consumer or producer or caller)
+        frame = self._own(instruction)
+        if self._by_frame and (frame is None or _is_implicit_gather(instruction)):
+            consumer, producer, caller = (frames.get(instruction) for frames in self._borrowed)
+            if frame is None:
+                frame = (producer or consumer or caller) if producers_first else (consumer or producer or caller)
+            elif frame == producer:
+                # JAX 0.12 labels a gather with the operation that made the array, not the one that needs it whole.
+                frame = consumer or frame
+        return None if frame is None else self._by_frame[frame]
 
-    def _own(self, instruction: Instruction) -> str | None:
+    def _own(self, instruction: Instruction) -> int | None:
+        """Its stack frame, if that leads to a user's file."""
         frame = _FRAME.search(instruction.bare_attributes)
-        return self._by_frame.get(int(frame[1])) if frame else None
+        return int(frame[1]) if frame and int(frame[1]) in self._by_frame else None
 
     @cached_property
-    def _borrowed(self) -> list[dict[Instruction, str]]:
-        """For every instruction, the line of the nearest consumer, producer and caller that has one."""
+    def _borrowed(self) -> list[dict[Instruction, int]]:
+        """For every instruction, the frame of the nearest consumer, producer and caller that has one."""
         computations = self._program.computations
         own = {}
         downstream: _Edges = collections.defaultdict(list)
@@ -42,9 +46,8 @@ class Sources:
         inside: _Edges = collections.defaultdict(list)
         for computation in computations.values():
             for instruction in computation.instructions.values():
-                # Equal constants are merged, so the line of one says nothing about its other consumers.
-                if instruction.opcode != "constant" and (line := self._own(instruction)):
-                    own[instruction] = line
+                if _can_lend(instruction) and (frame := self._own(instruction)):
+                    own[instruction] = frame
                 for _, callee in instruction.callees:
                     if callee in computations:
                         inside[instruction] += computations[callee].instructions.values()
@@ -52,6 +55,15 @@ class Sources:
             downstream[producer].append(consumer)
             upstream[consumer].append(producer)
         return [_spread(own, edges) for edges in (upstream, downstream, inside)]
+
+
+def _is_implicit_gather(instruction: Instruction) -> bool:
+    return instruction.opcode.startswith("all-gather") and "is_spmd_generated=" in instruction.bare_attributes
+
+
+def _can_lend(instruction: Instruction) -> bool:
+    """Equal constants are merged across lines, and the others here only repeat the frame of their operand."""
+    return instruction.opcode not in ("constant", "copy", "bitcast") and not _is_implicit_gather(instruction)
 
 
 def _data_flow(program: Program) -> Iterator[tuple[Instruction, Instruction]]:
@@ -70,16 +82,16 @@ def _data_flow(program: Program) -> Iterator[tuple[Instruction, Instruction]]:
             yield callee.root, instruction
 
 
-def _spread(own: dict[Instruction, str], edges: _Edges) -> dict[Instruction, str]:
-    """One breadth-first search from all the instructions that have a line, so that the whole takes linear time."""
-    lines, queue = dict(own), collections.deque(own)
+def _spread(own: dict[Instruction, int], edges: _Edges) -> dict[Instruction, int]:
+    """One breadth-first search from all the instructions that have a frame, so that the whole takes linear time."""
+    frames, queue = dict(own), collections.deque(own)
     while queue:
         instruction = queue.popleft()
         for neighbour in edges.get(instruction, ()):
-            if neighbour not in lines:
-                lines[neighbour] = lines[instruction]
+            if neighbour not in frames:
+                frames[neighbour] = frames[instruction]
                 queue.append(neighbour)
-    return lines
+    return frames
 
 
 def _user_lines(tables: dict[str, dict[int, str]], is_user_file: Callable[[str], bool]) -> dict[int, str]:

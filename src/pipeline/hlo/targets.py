@@ -10,9 +10,11 @@ COMPILER_OPTIONS: dict[str, str | bool | int] = {"xla_gpu_autotune_level": 0}
 
 
 def target_devices(target: Target, count: int, gpus_per_node: int | None = None) -> list[jax.Device]:
-    """`count` cards of a GPU target, filling one node after another."""
+    """`count` cards of a GPU target, filling one node after another. Compile for them with COMPILER_OPTIONS."""
     if target.platform != "gpu" or target.gpus_per_node is None:
         raise ValueError(f"{target.name} is not a GPU target")
+    if count < 1:
+        raise ValueError(f"cannot compile for {count} devices")
     require_compiler(target)
     per_node = min(count, gpus_per_node or target.gpus_per_node)
     nodes = -(-count // per_node)
@@ -23,7 +25,7 @@ def target_devices(target: Target, count: int, gpus_per_node: int | None = None)
 
 
 def _target_config(target: Target) -> str:
-    """XLA's GpuTargetConfigProto as text. The literal limits are the same on every card that a file describes."""
+    """XLA's GpuTargetConfigProto as text. The limits at its end are those of every card in conf/target."""
     major, minor = str(target.compute_capability).split(".")
     return f"""
         platform_name: "CUDA"

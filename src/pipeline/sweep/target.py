@@ -3,8 +3,11 @@
 import dataclasses
 import importlib.util
 import math
+import os
 import re
+import shutil
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Literal
 
 from pipeline.errors import UsageError
@@ -36,6 +39,7 @@ class Target:
 
 _KEYS = [field.name for field in dataclasses.fields(Target)]
 _COUNTS_OF_64_BITS = {"device_memory_size", "memory_bandwidth", "l2_cache_size"}
+_DEFAULT_TOOLKIT = "/usr/local/cuda"
 
 
 def parse_target(mapping: Mapping[str, Any]) -> Target:
@@ -55,9 +59,9 @@ def parse_target(mapping: Mapping[str, Any]) -> Target:
 def _checked(key: str, value: object) -> Any:
     number = value if isinstance(value, int | float) and not isinstance(value, bool) else math.nan
     if key == "name":
-        wanted = "a name such as h100"
-        if isinstance(value, str) and value.strip() and value.isprintable():
-            return value
+        wanted = "letters, digits, spaces and . _ -, such as h100"
+        if isinstance(value, str | int) and re.fullmatch(r"\w[\w .-]*", str(value)):  # YAML reads 4090 as a number
+            return str(value)
     elif key == "platform":
         wanted = "cpu or gpu"
         if value in ("cpu", "gpu"):
@@ -84,7 +88,7 @@ def _checked(key: str, value: object) -> Any:
 
 def require_compiler(target: Target) -> None:
     """Raise unless the packages that compile for the target are installed."""
-    if target.platform == "gpu" and installed_cuda_version() is None:
+    if target.platform == "gpu" and not (installed_cuda_version() and _has_assembler()):
         raise UsageError(
             f"target={target.name} needs the GPU compiler, which the 'plan' extra installs: "
             'run pip install ".[plan]" in a clone of Shardsweep.'
@@ -94,13 +98,21 @@ def require_compiler(target: Target) -> None:
 def installed_cuda_version() -> int | None:
     """The major CUDA version for which JAX has both halves of its plugin."""
     for version in (13, 12):
-        if _importable(f"jax_cuda{version}_plugin") and _importable(f"jax_plugins.xla_cuda{version}"):
+        if _package_folders(f"jax_cuda{version}_plugin") and _package_folders(f"jax_plugins.xla_cuda{version}"):
             return version
     return None
 
 
-def _importable(module: str) -> bool:
+def _has_assembler() -> bool:
+    """Whether ptxas is where XLA looks: in NVIDIA's wheels for CUDA 13 or 12, or in a toolkit."""
+    roots = [*_package_folders("nvidia.cu13"), *_package_folders("nvidia.cuda_nvcc")]
+    roots += filter(None, [os.environ.get("CUDA_ROOT"), os.environ.get("CUDA_HOME"), _DEFAULT_TOOLKIT])
+    return any(Path(root, "bin", "ptxas").exists() for root in roots) or shutil.which("ptxas") is not None
+
+
+def _package_folders(name: str) -> list[str]:
     try:
-        return importlib.util.find_spec(module) is not None
+        spec = importlib.util.find_spec(name)
     except ModuleNotFoundError:  # its parent package is missing
-        return False
+        return []
+    return list(spec.submodule_search_locations or []) if spec else []
