@@ -52,11 +52,14 @@ class Ratio:
         return Ratio(self.value * factor, low, high, self.paired, self.freedom)
 
     def exceeds(self, min_difference: float, error_rate: float = ERROR_RATE) -> bool:
-        """Whether the ratio is above 1 beyond doubt, and by enough to matter."""
+        """Whether the ratio is above 1 by `min_difference`, and its whole interval by half of that.
+
+        An interval that only had to exclude 1 would part two identical programs in fully one noisy sweep of 20.
+        """
         if self.low is None or self.value < 1 + min_difference:
             return False
         widening = t_quantile(self.freedom, error_rate) / t_quantile(self.freedom, ERROR_RATE)
-        return math.log(self.value) > widening * math.log(self.value / self.low)
+        return self.value * (self.low / self.value) ** widening > 1 + min_difference / 2
 
 
 def time_ratio(time: Time, base: Time) -> Ratio:

@@ -32,22 +32,22 @@ def strategy_colours(results: Results) -> dict[str, str]:
 
 def strategy_styles(results: Results) -> dict[str, Style]:
     """Strategies that meet in a workload differ in colour while colours last, and in marker after that."""
-    by_workload: dict[str, set[str]] = defaultdict(set)
+    workloads: dict[str, set[str]] = defaultdict(set)
     for point in results["points"]:
-        by_workload[point["workload"]].add(point["strategy"])
-    rivals: dict[str, set[str]] = defaultdict(set)
-    for strategies in by_workload.values():
-        for strategy in strategies:
-            rivals[strategy] |= strategies
-
-    styles = {name: style for name, style in _STANDARD.items() if name in rivals}
-    colours = [*_FURTHER_COLOURS, *(style.colour for style in reversed(_STANDARD.values()))]
-    for strategy in sorted(rivals.keys() - styles.keys()):
-        taken = [styles[rival] for rival in rivals[strategy] if rival in styles]
-        colour_uses = Counter(style.colour for style in taken)
-        marker_uses = Counter(style.marker for style in taken)
-        pairs = set(taken)
-        colour = min(colours, key=lambda c: colour_uses[c])
-        marker = min(_MARKERS, key=lambda m: (Style(colour, m) in pairs, marker_uses[m]))
-        styles[strategy] = Style(colour, marker)
+        workloads[point["strategy"]].add(point["workload"])
+    styles: dict[str, Style] = {}
+    uses: dict[str, Counter[Style | str]] = defaultdict(Counter)
+    for strategy in sorted(workloads, key=lambda name: (name not in _STANDARD, name)):
+        company = [uses[workload] for workload in workloads[strategy]]
+        style = styles[strategy] = _STANDARD.get(strategy) or _least_used(company)
+        for counter in company:
+            counter.update((style, style.colour, style.marker))
     return styles
+
+
+def _least_used(company: list[Counter[Style | str]]) -> Style:
+    def uses(look: Style | str) -> int:
+        return sum(counter[look] for counter in company)
+
+    colour = min((*_FURTHER_COLOURS, *(style.colour for style in reversed(_STANDARD.values()))), key=uses)
+    return Style(colour, min(_MARKERS, key=lambda marker: (uses(Style(colour, marker)), uses(marker))))

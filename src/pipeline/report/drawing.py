@@ -24,7 +24,7 @@ from pipeline.wording import format_bytes, printable
 # Lengths are in points.
 _PANEL_WIDTH, _PANEL_HEIGHT, _PANEL_GAP, _TICK_ROOM = 196, 160, 14, 56
 _CHART_WIDTH, _ROW, _CHARACTER = 400, 15, 5.4
-# Curves are shifted sideways by up to this much each, since equal ones would hide each other.
+# Equal curves would hide each other, so at each device count they stand this far apart.
 _SHIFT = 3.0
 _INK, _FAINT, _GRID, _WRONG = "#1f2328", "#59636e", "#e4e7eb", "#c00000"
 _DASHES = ("-", (0, (4, 2)), (0, (1, 1.5)), (0, (5, 1.5, 1, 1.5)), (0, (8, 2)), (0, (4, 1.5, 1, 1.5, 1, 1.5)))
@@ -86,9 +86,12 @@ def _lines(body: Lines) -> Figure:
         _write(figure, left + panel_width / 2, bottom - 23, body.x_label, ha="center", color=_FAINT)
         if panel.guide:
             _trace(axes, panel.guide.points, **_GUIDE)
-        step = min(_SHIFT, 16 / len(panel.curves)) * (x_limits[1] - x_limits[0]) / panel_width
+        # Along a size axis the curves are steep, and a shift would read as a difference in speed.
+        gap = min(_SHIFT, 12 / len(panel.curves)) if body.x_label == "devices" else 0
+        step = gap * (x_limits[1] - x_limits[0]) / panel_width
         for position, curve in enumerate(panel.curves):
-            _curve(axes, curve, math.exp((position - (len(panel.curves) - 1) / 2) * step))
+            offset = position - (len(panel.curves) - 1) / 2
+            _curve(axes, curve, math.exp(offset * step), 1 if gap else 1 - 0.8 * offset / len(panel.curves))
     return figure
 
 
@@ -131,14 +134,16 @@ def _look(curve: Curve) -> dict[str, Any]:
     }
 
 
-def _curve(axes: Axes, curve: Curve, shift: float) -> None:
+def _curve(axes: Axes, curve: Curve, shift: float, weight: float) -> None:
+    look = _look(curve)
+    look |= {name: look[name] * weight for name in ("markersize", "linewidth")}
     marks = [(x * shift, mark) for x, mark in curve.marks]
-    _trace(axes, [(x, mark.value) for x, mark in marks], **_look(curve))
+    _trace(axes, [(x, mark.value) for x, mark in marks], **look)
     bounded = [(x, mark.low, mark.high) for x, mark in marks if mark.low and mark.high]
     whiskers = [(x, y) for x, low, high in bounded for y in (low, high, math.nan)]
     _trace(axes, whiskers, color=curve.style.colour, linewidth=0.9, marker="_", markersize=4)
-    for status, look in _STATUS_LOOKS.items():
-        _trace(axes, [(x, mark.value) for x, mark in marks if mark.status == status], zorder=3, **look)
+    for status, overlay in _STATUS_LOOKS.items():
+        _trace(axes, [(x, mark.value) for x, mark in marks if mark.status == status], zorder=3, **overlay)
 
 
 def _trace(axes: Axes, points: Sequence[tuple[float, float]], **look: Any) -> None:
@@ -176,7 +181,7 @@ def _grid(
 def _bars(body: Bars) -> Figure:
     labels = [_short(bar.label, 44) for bar in body.bars]
     left, room = max(map(len, labels)) * _CHARACTER + 18, 170
-    width, rows = max(_CHART_WIDTH, left + room + 120), len(labels)
+    width, rows = max(left + room + 110, 330), len(labels)
     bottom = 22 if body.limit else 8
     figure = Figure((width / 72, (bottom + rows * (_ROW + 3) + 42) / 72), dpi=72)
     longest = max(body.limit or 0, *(bar.mark.high or bar.mark.value for bar in body.bars)) or 1

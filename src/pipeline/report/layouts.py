@@ -21,6 +21,7 @@ _GAP = "…"
 class Picture:
     names: str
     shape: str
+    content: str
     placement: str
     tiles: list[list[str]]  # each names the devices that hold it
 
@@ -73,8 +74,7 @@ def _side(title: str, leaves: list[Leaf], mesh: dict[str, int]) -> Side:
 
 def picture(alike: list[Leaf], mesh: dict[str, int]) -> Picture:
     leaf = alike[0]
-    size = format_bytes(leaf["bytes"])
-    shape = f"{_dimensions(leaf['shape']) or 'scalar'} {leaf['dtype']}, {size}"
+    shape, content = _dimensions(leaf["shape"]) or "scalar", f"{leaf['dtype']}, {format_bytes(leaf['bytes'])}"
     splitters = _splitters(leaf, mesh)
     if splitters is not None:
         parts = [math.prod(mesh[name] for name in names) for names in splitters]
@@ -96,7 +96,7 @@ def picture(alike: list[Leaf], mesh: dict[str, int]) -> Picture:
         for row in _shown(rows, _MOST_ROWS if columns == 1 else _MOST_COLUMNS)
     ]
     placement = _placement(leaf, parts, splitters, math.prod(mesh.values()))
-    return Picture(some([array["path"] for array in alike], 3), shape, placement, tiles)
+    return Picture(some([array["path"] for array in alike], 3), shape, content, placement, tiles)
 
 
 def _dimensions(shape: list[int]) -> str:

@@ -8,7 +8,7 @@ from pipeline.analysis.phrases import some
 from pipeline.analysis.points import device_kinds, on_virtual_devices
 from pipeline.sweep.records import Results
 
-_PASSWORD = re.compile(r"(://[^/\s:@]*):[^/\s]*@")
+_PASSWORD = re.compile(r"""(://[^\s/:@]*:)[^\s/]+(?=@)|([?&;](?:password|pwd|token)=)[^\s&;'"]+""", re.IGNORECASE)
 
 
 def provenance(results: Results) -> dict[str, str]:
@@ -46,4 +46,4 @@ def _pairs(values: Mapping[str, object]) -> str:
 
 def _redacted(text: str) -> str:
     """Reports get passed around, and a tracking URI can hold a password."""
-    return _PASSWORD.sub(r"\1:***@", text)
+    return _PASSWORD.sub(r"\1\2***", text)
