@@ -6,10 +6,11 @@ import json
 from pipeline.errors import UsageError
 from pipeline.report.tracking import database
 from pipeline.report.tracking.errors import TrackingError
+from pipeline.report.tracking.layout import Layout
 from pipeline.report.tracking.runs import KIND, LAYOUT, of_sweep
 from pipeline.report.tracking.store import connect
 from pipeline.report.tracking.uris import shown, sqlite_path
-from pipeline.report.tracking.views import Layout, route, save_views
+from pipeline.report.tracking.views import route, save_views
 from pipeline.wording import printable
 
 _COLLECT = "`python -m pipeline collect DIR`"

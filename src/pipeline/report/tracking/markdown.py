@@ -4,15 +4,17 @@ import re
 
 from pipeline.report.tracking.runs import fitted
 
-# Within a word, "_" marks nothing. "<" and "&" need entities, since MLflow's renderer knows no escape for them.
-_MARKS = re.compile(r"[\\`*\[\]|~]|(?<![^\W_])_|_(?![^\W_])|^[#+-]")
+# As few as will do, since scripts read descriptions too. Within a word, "_" marks nothing.
+_MARKS = re.compile(r"[\\`*~]|\](?=\s*[(\[:])|(?<![^\W_])_|_(?![^\W_])|^[#+>-]")
+# The renderer knows no backslash for these. The colons of x[a:b:c] would make an emoji.
+_ENTITIES = re.compile(r"<|&(?=#?\w+;)|:(?=[\w+-]+:)|(?<!\S)@(?=\w)")
 _LONGEST_DESCRIPTION = 7800
 _MORE = "The artifacts hold the rest."
 
 
 def text(words: str, limit: int = 1500) -> str:
     line = fitted(" ".join(words.split()), limit)
-    return _MARKS.sub(r"\\\g<0>", line).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    return _ENTITIES.sub(lambda match: f"&#{ord(match[0])};", _MARKS.sub(r"\\\g<0>", line))
 
 
 def code(lines: str, limit: int = 2500) -> str:

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from pipeline.analysis.verdict import verdict
 from pipeline.report.tracking import markdown
+from pipeline.report.tracking.layout import Layout
 from pipeline.report.tracking.points import problem_of
 from pipeline.report.tracking.runs import COLOUR, DESCRIPTION, KIND, LAYOUT, ORDER, WantedRun
 from pipeline.report.tracking.uris import without_passwords
-from pipeline.report.tracking.views import Layout, route
+from pipeline.report.tracking.views import route
 from pipeline.sweep.records import Results
 from pipeline.wording import counted
 
@@ -30,7 +31,7 @@ def parent_run(results: Results, layout: Layout, uri: str) -> WantedRun:
     pending = any(record["status"] == "pending" for record in results["points"])
     return WantedRun(
         "sweep",
-        f"{sweep['name']}: verdict and report",
+        f"Verdict: {sweep['name']}",
         "SCHEDULED" if pending else "FINISHED",
         {name: without_passwords(value, uri) for name, value in params.items() if value},
         tags,

@@ -24,7 +24,6 @@ from pipeline.wording import format_bytes
 
 AXES = ("workload", "strategy", "devices", "processes", "size", "xla_flags")
 ALARM_COLOUR = "#FF0000"  # no strategy has it
-VIRTUAL_DEVICES = "Virtual CPU devices share the same cores, so their times say nothing about scaling."
 
 
 def point_runs(results: Results, folder: Path, parent_run_id: str) -> Iterator[WantedRun]:
@@ -67,11 +66,15 @@ def point_metrics(record: Record) -> dict[str, Series]:
         | fields(record["bandwidth"], "algorithm_bytes_per_s", "bus_bytes_per_s")
         | {
             "sent_bytes": sent_bytes(record),
-            # The UI shows bare numbers, which are easier to read in these units.
-            "time_ms": time["median_s"] * 1e3 if time else None,
-            "memory_MiB": None if needed is None else needed / 2**20,
+            # The UI shows bare numbers, which are easier to read in these units and with few digits.
+            "time_ms": _rounded(time["median_s"] * 1e3) if time else None,
+            "memory_MiB": None if needed is None else _rounded(needed / 2**20),
         }
     )
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.4g}")
 
 
 def short_size(size: int) -> str:

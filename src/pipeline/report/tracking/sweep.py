@@ -5,18 +5,18 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
 from pathlib import Path
 
 from filelock import FileLock
 
-from pipeline.report.tracking.curves import curve_runs
+from pipeline.report.tracking.curves import scaling_curves
 from pipeline.report.tracking.experiments import open_experiment
+from pipeline.report.tracking.layout import layout_of
 from pipeline.report.tracking.parent import parent_artifacts, parent_description, parent_run
-from pipeline.report.tracking.points import AXES, point_metrics, point_runs, problem_of
-from pipeline.report.tracking.runs import PARENT, WantedRun, fingerprint
+from pipeline.report.tracking.points import point_runs
+from pipeline.report.tracking.runs import PARENT, fingerprint
 from pipeline.report.tracking.store import as_tracking_error, connect
-from pipeline.report.tracking.views import Layout, save_views
+from pipeline.report.tracking.views import save_views
 from pipeline.report.tracking.writer import RunWriter
 from pipeline.sweep.records import Results
 
@@ -32,8 +32,8 @@ def log_sweep(
     results: Results, folder: Path, uri: str, experiment: str, views_ready: Callable[[], None] = lambda: None
 ) -> Logged:
     """Makes MLflow hold exactly this sweep's runs. `views_ready` must block until the report and plots are written."""
-    curves = curve_runs(results)
-    layout = _layout(results, curves)
+    curves = scaling_curves(results)
+    layout = layout_of(results, curves)
     with _alone(uri, experiment, layout.sweep_id), connect(uri) as store:
         experiment_id = open_experiment(store, experiment)
         writer = RunWriter(store, experiment_id, layout.sweep_id, layout.created_ms)
@@ -41,7 +41,7 @@ def log_sweep(
         parent_id = writer.reserve(parent)
         for run in point_runs(results, folder, parent_id):
             writer.write(run)
-        for run in curves:
+        for run in curves.runs:
             writer.write(replace(run, tags=run.tags | {PARENT: parent_id}))
         if writer.runs_written or not writer.was_complete(parent):
             save_views(store, experiment_id, layout)
@@ -65,23 +65,3 @@ def _alone(*identity: str) -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-def _layout(results: Results, curves: list[WantedRun]) -> Layout:
-    sweep, points = results["sweep"], results["points"]
-    created = datetime.fromisoformat(sweep["created"])
-    created = created.astimezone(UTC) if created.tzinfo else created.replace(tzinfo=UTC)
-    dull = {
-        "processes": all(record["processes"] == 1 for record in points),
-        "xla_flags": all(record["xla_flags"] is None for record in points),
-    }
-    return Layout(
-        sweep_id=sweep["id"],
-        title=f"{sweep['name']} {created:%Y-%m-%d %H:%M} UTC",
-        created_ms=int(created.timestamp() * 1000),
-        axes=[axis for axis in AXES if not dull.get(axis)],
-        metrics=sorted({name for record in points for name in point_metrics(record)}),
-        curve_metrics=sorted({name for run in curves for name in run.metrics}),
-        problems=any(map(problem_of, points)),
-        virtual_devices=any(r["time"] and r["environment"] and r["environment"]["virtual_devices"] for r in points),
-    )

@@ -4,56 +4,35 @@ Their format is undocumented; the tests open them in a browser.
 """
 
 import json
-from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
 
-from pipeline.report.tracking.runs import KIND, ORDER, PROBLEM, fingerprint, fitted, of_sweep
+from pipeline.report.tracking.charts import bar_charts, line_charts
+from pipeline.report.tracking.layout import Layout, View
+from pipeline.report.tracking.runs import KIND, ORDER, PROBLEM, fingerprint, of_sweep
 from pipeline.report.tracking.store import Store
 
 if TYPE_CHECKING:
     from mlflow.entities import Experiment
-
-View = Literal["points", "scaling", "problems"]
 
 _VIEWS = "mlflow.sharedViewState."
 _OURS = f"{_VIEWS}shardsweep-"
 # The UI refuses to save a 41st view, and some room should be left for the user's own.
 MOST_VIEWS = 30
 
-_BARS = {
-    "time_ms": "Median time of a call (ms)",
-    "memory_MiB": "Memory on the fullest device (MiB)",
-    "sent_bytes": "Bytes that a device sends in a call",
-    "bus_bytes_per_s": "Bus bandwidth (bytes/s)",
+_WIDTHS = {
+    "attributes.`Run Name`": 230,
+    "params.`workload`": 110,
+    "params.`strategy`": 120,
+    "params.`devices`": 75,
+    "params.`processes`": 85,
+    "params.`size`": 85,
+    "metrics.`time_ms`": 90,
+    "metrics.`memory_MiB`": 110,
+    "metrics.`sent_bytes`": 100,
+    "tags.`findings`": 240,
+    "tags.`reason`": 700,
 }
-_LINES = {
-    "curve_time_ms": "Median time (ms) by devices",
-    "speedup": "Speed-up by devices",
-    "efficiency": "Efficiency by devices",
-    "curve_memory_MiB": "Memory per device (MiB) by devices",
-}
-
-
-@dataclass(frozen=True)
-class Layout:
-    """All that a sweep's views are made from. The parent run keeps it, so that a pruned view can be made again."""
-
-    sweep_id: str
-    title: str
-    created_ms: int
-    axes: list[str]
-    metrics: list[str]
-    curve_metrics: list[str]
-    problems: bool
-    virtual_devices: bool
-
-    @property
-    def views(self) -> list[View]:
-        present: dict[View, bool] = {"points": True, "scaling": bool(self.curve_metrics), "problems": self.problems}
-        return [view for view, wanted in present.items() if wanted]
-
-    def to_json(self) -> str:
-        return json.dumps(asdict(self))
 
 
 def route(experiment_id: str, sweep_id: str, view: View = "points") -> str:
@@ -105,7 +84,8 @@ def _tag(sweep_id: str, view: View) -> str:
 
 
 def _saved(layout: Layout, view: View) -> str:
-    name = f"{fitted(layout.title, 80)}: {view}"
+    created = datetime.fromtimestamp(layout.created_ms / 1000, UTC)
+    name = f"{view.capitalize()} of {layout.name}, {created:%Y-%m-%d %H:%M} UTC"
     return json.dumps({"name": name, "createdAt": layout.created_ms, "state": json.dumps(_state(layout, view))})
 
 
@@ -115,59 +95,22 @@ def _state(layout: Layout, view: View) -> dict[str, Any]:
         "scaling": f"tags.{KIND} = 'curve'",
         "problems": f"tags.{PROBLEM} LIKE '%'",
     }
-    params = [f"params.`{axis}`" for axis in layout.axes if view != "scaling" or axis not in ("devices", "processes")]
-    bars = [metric for metric in _BARS if metric in layout.metrics]
+    params = [f"params.`{axis}`" for axis in layout.axes]
+    columns = {
+        "points": [*params, *(f"metrics.`{name}`" for name in layout.metrics), "tags.`status`", "tags.`findings`"],
+        "scaling": [f"params.`{axis}`" for axis in layout.axes if axis in ("workload", "strategy", "xla_flags")],
+        "problems": [*params, f"tags.`{PROBLEM}`", "tags.`findings`", "tags.`reason`"],
+    }[view]
     if view == "scaling":
-        columns = params
-        charts = [_line(metric) for metric in _LINES if metric in layout.curve_metrics]
+        charts = line_charts(layout.curves, layout.virtual_devices)
     else:
-        numbers = [f"metrics.`{metric}`" for metric in bars] if view == "points" else []
-        columns = [*params, "tags.`status`", *numbers, "tags.`findings`" if view == "points" else "tags.`reason`"]
-        charts = [_chart("BAR", metric, _BARS[metric]) for metric in bars]
-    section = "Scaling" if view == "scaling" else "Points"
-    if layout.virtual_devices:
-        section += " on virtual CPU devices, whose times say nothing about scaling"
+        charts = bar_charts(layout.metrics, layout.points if view == "points" else 0, layout.virtual_devices)
     return {
         "searchFilter": f"{of_sweep(layout.sweep_id)} and {conditions[view]}",
         "orderByKey": f"tags.`{ORDER}`",
         "orderByAsc": True,
         "selectedColumns": columns,
         "columnOrder": columns,
+        "columnWidths": _WIDTHS,
         "runsHiddenMode": "SHOW_ALL",
-        "compareRunSections": [
-            {
-                "uuid": "shardsweep",
-                "name": section,
-                "display": True,
-                "isReordered": True,
-                "deleted": False,
-                "isGenerated": False,
-            }
-        ],
-        "compareRunCharts": charts,
-        "isAccordionReordered": True,
-    }
-
-
-def _line(metric: str) -> dict[str, Any]:
-    return _chart("LINE", metric, _LINES[metric]) | {
-        "selectedMetricKeys": [metric],
-        "xAxisKey": "step",
-        "xAxisScaleType": "linear",
-        "scaleType": "linear",
-        "lineSmoothness": 0,
-        "displayPoints": True,
-    }
-
-
-def _chart(kind: str, metric: str, title: str) -> dict[str, Any]:
-    return {
-        "uuid": metric,
-        "type": kind,
-        "metricKey": metric,
-        "displayName": title,
-        "metricSectionId": "shardsweep",
-        "isGenerated": False,
-        "deleted": False,
-        "runsCountToCompare": 100,
-    }
+    } | charts

@@ -4,6 +4,8 @@ MLflow itself is the only memory. A run is born with its key, so it is always fo
 bears the fingerprint of the wanted content and is no longer RUNNING.
 """
 
+import contextlib
+import getpass
 import hashlib
 import json
 import shutil
@@ -112,6 +114,8 @@ class RunWriter:
 
     def _create(self, run: WantedRun, content: str | None) -> _Found:
         tags = run.tags | {_WRITTEN: _inventory(run), CONTENT: content or ""}
+        with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
+            tags["mlflow.user"] = getpass.getuser()
         created = self._store.call(self._client.create_run, self._experiment_id, self._created_ms, tags)
         return replace(_found(created), new=content is not None)
 
