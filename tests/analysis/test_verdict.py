@@ -72,6 +72,12 @@ def test_points_that_took_no_part_are_accounted_for():
         assert part in text
 
 
+def test_a_check_at_a_smaller_size_is_disclosed():
+    point = make_record()
+    point["check"]["size"] = 16
+    assert "For 1 point, the result was checked at a smaller size" in said([point])
+
+
 def test_too_few_samples_are_neither_a_win_nor_a_tie():
     text = said([*cell({"jit": 1, "pmap": 9}, blocks=3), *cell({"jit": 5}, blocks=3, devices=1)])
     assert "too few samples to rank jit and pmap" in text

@@ -59,7 +59,7 @@ class Ratio:
         if self.low is None or self.value < 1 + min_difference:
             return False
         widening = t_quantile(self.freedom, error_rate) / t_quantile(self.freedom, ERROR_RATE)
-        return self.value * (self.low / self.value) ** widening > 1 + min_difference / 2
+        return self.value * math.pow(self.low / self.value, widening) > 1 + min_difference / 2
 
 
 def time_ratio(time: Time, base: Time) -> Ratio:

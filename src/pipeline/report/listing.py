@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from pipeline.analysis.phrases import factor, interval, percent, percent_interval
-from pipeline.analysis.points import contender, on_virtual_devices
+from pipeline.analysis.points import contender, device_kinds, on_virtual_devices
 from pipeline.analysis.ranking import rankings
 from pipeline.analysis.scaling import scaling_series
 from pipeline.sweep.records import Record, fits, needed_bytes, sent_bytes
@@ -31,7 +31,7 @@ class Listing:
 def listing(points: Sequence[Record], min_difference: float) -> Listing:
     """Rows by size and devices, fastest first. Columns that would be empty are left out."""
     standings, best = _standings(points, min_difference)
-    series = [] if on_virtual_devices(points) else scaling_series(points)
+    series = [] if on_virtual_devices(points) or len(device_kinds(points)) > 1 else scaling_series(points)
     speedups, efficiencies = {}, {}
     for step, base in ((step, one.base) for one in series for step in one.steps):
         name, speedup, efficiency = step.record["id"], step.speedup, step.efficiency

@@ -50,7 +50,7 @@ def unfinished_sentences(points: Sequence[Record]) -> list[str]:
 
 def measurement_caveats(points: Sequence[Record]) -> list[str]:
     timed = eligible(points)
-    sentences = _noise(timed)
+    sentences = [*_smaller_checks(timed), *_noise(timed)]
     kinds, apart = device_kinds(timed), []
     if different_operations(points) and not all(has_interval(time_of(point)) for point in timed):
         sentences.append("Some of these figures rest on too few samples for an interval; raise timing.samples.")
@@ -60,7 +60,10 @@ def measurement_caveats(points: Sequence[Record]) -> list[str]:
             f"The devices are virtual and share the CPU's cores, so these times tell nothing about {subject}."
         )
     elif len(kinds) > 1:
-        sentences.append(f"Points ran on different hardware ({some(kinds)}), so no device count is advised.")
+        sentences.append(
+            f"Points ran on different hardware ({some(kinds)}), so batches may not be comparable "
+            "and no device count is advised."
+        )
     elif scaling_series(points):
         apart.append("Device counts")
     cells = grouped(timed, lambda point: (point["size"], point["devices"], point["processes"])).values()
@@ -79,6 +82,11 @@ def _timed_apart(cell: list[Record]) -> bool:
     """Whether strategies that would normally take turns did not, as after a crash or a resume."""
     by_flags = grouped(cell, lambda point: point["xla_flags"]).values()
     return any(len({time_of(point)["turn_group"] for point in group}) > 1 for group in by_flags)
+
+
+def _smaller_checks(timed: list[Record]) -> list[str]:
+    count = sum(point["check"] is not None and point["check"]["size"] < point["size"] for point in timed)
+    return [f"For {counted(count, 'point')}, the result was checked at a smaller size than was timed."] if count else []
 
 
 def _noise(timed: list[Record]) -> list[str]:
