@@ -1,4 +1,6 @@
+import gc
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -7,7 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from jax.experimental import io_callback
-from ops.drawing import any_context, any_mesh, assert_same, compilations, generators, pick, rows, values
+from ops.drawing import any_context, any_mesh, assert_same, compilations, generators, mesh_of, pick, rows, values
 
 from pipeline import ops
 
@@ -110,6 +112,29 @@ def test_exceptions_reach_the_caller(schedule):
     with ThreadPoolExecutor(1) as caller, pytest.raises(Exception, match="item 3 is bad"):
         caller.submit(ops.map, while_running, np.arange(5), devices=TWO, schedule=schedule, chunk_size=1).result()
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("ops.map")]
+
+
+@both_schedules
+def test_what_fn_closes_over_is_freed_with_it(schedule):
+    class Model:
+        def apply(self, x):
+            return x + 1
+
+    model = Model()
+    alive = weakref.ref(model)
+    assert ops.map(model.apply, np.arange(2), devices=TWO, schedule=schedule).tolist() == [1, 2]
+    del model
+    gc.collect()
+    assert alive() is None
+
+
+def test_fn_may_close_over_an_array_on_explicit_axes():
+    xs = np.arange(14, dtype=np.float32).reshape(7, 2)
+    with jax.set_mesh(mesh_of(4, kind=jax.sharding.AxisType.Explicit)):
+        weights = jnp.ones(2)
+        assert_same(jax.grad(lambda w: ops.map(lambda x: x @ w, xs, chunk_size=1).sum())(weights), xs.sum(0))
+        with pytest.raises(ValueError, match=r"np\.asarray"):
+            ops.map(lambda x: x @ weights, xs, schedule="queue")
 
 
 def test_a_free_device_takes_the_next_chunk():

@@ -165,6 +165,20 @@ def test_arguments_may_live_anywhere():
     assert_same(ops.at(jnp.asarray(x))[3:5].set(update), expected)
 
 
+def test_grad_works_without_jit():
+    x = jax.device_put(np.ones(8, np.float32), rows())
+    with jax.set_mesh(rows().mesh):
+        gradient = jax.grad(lambda x: ops.at(x, P("x"))[1:4].set(0).sum())(x)
+    assert gradient.tolist() == [1, 0, 0, 0, 1, 1, 1, 1]
+
+
+def test_random_keys_can_be_set():
+    keys, new = jax.random.split(jax.random.key(0), 8), jax.random.split(jax.random.key(1), 2)
+    for index in (slice(1, 3), np.array([7, 0])):
+        updated = ops.at(jax.device_put(keys, rows()))[index].set(new)
+        assert_same(jax.random.key_data(updated), jax.random.key_data(keys.at[index].set(new)))
+
+
 def test_a_lossy_cast_warns_as_in_jax():
     x = jax.device_put(np.full(4, 2**24 + 1, np.int32), rows())
     with pytest.warns(FutureWarning, match="astype"):

@@ -22,7 +22,7 @@ def update_block(
     ]
     update = _in_axis_order(update, selection)
     is_box = all(isinstance(axis, Whole) or (isinstance(axis, Span) and axis.step == 1) for axis in selection.axes)
-    if is_box:
+    if is_box and not jnp.issubdtype(block.dtype, jax.dtypes.prng_key):  # random keys cannot be padded
         return _write_box(block, update, positions, selection, mode)
     return _scatter(block, update, positions, selection, mode)
 
@@ -64,10 +64,9 @@ def _write_box(block: jax.Array, update: jax.Array, starts: list[Any], selection
         covered &= (source >= 0) & (source < span.count)
         if update.shape[axis] > 1:
             # The margins, which XLA never builds, keep dynamic_slice from clamping a window that overhangs.
-            margins = [(width, width) if other == axis else (0, 0) for other in range(block.ndim)]
-            update = lax.dynamic_slice_in_dim(
-                jnp.pad(update, margins), shift + width, width, axis, allow_negative_indices=False
-            )
+            margins = [(width, width, 0) if other == axis else (0, 0, 0) for other in range(block.ndim)]
+            update = lax.pad(update, jnp.zeros((), update.dtype), margins)
+            update = lax.dynamic_slice_in_dim(update, shift + width, width, axis, allow_negative_indices=False)
     corner = _of_one_type(corner)
     old = lax.dynamic_slice(block, corner, window, allow_negative_indices=False)
     new = jnp.where(covered, update if mode == "set" else old + update, old)

@@ -1,6 +1,8 @@
 """Applying a function to a run of items on one device. Random keys travel as their raw data, which NumPy can hold."""
 
-from collections.abc import Callable
+import inspect
+import weakref
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 KeyTypes = tuple[Any, ...]  # for each leaf, its generator if it is a random key, else None
+_KNOWN: dict[Any, tuple[Callable[[], Any], dict[Hashable, Any]]] = {}
 
 
 @jax.tree_util.register_dataclass
@@ -27,16 +30,33 @@ class Raw:
         return jax.tree.unflatten(self.structure, leaves)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Function:
-    """A user's function on one raw item. Equal ones share their compiled programs."""
+    """A user's function on one raw item, and the programs built from it, which live as long as it does."""
 
-    fn: Callable[[Any], Any]
+    reference: Callable[[], Any]  # weak, or the cache would keep alive every array that the function closes over
+    programs: dict[Hashable, Any]
     structure: Any
     keys: KeyTypes
 
+    @classmethod
+    def of(cls, fn: Callable[[Any], Any], structure: Any, keys: KeyTypes) -> "Function":
+        weak = weakref.WeakMethod if inspect.ismethod(fn) else weakref.ref
+        try:
+            reference = weak(fn, lambda dead, forget=_KNOWN.pop: forget(dead, None))  # type: ignore[misc]
+            return cls(*_KNOWN.setdefault(reference, (reference, {})), structure, keys)
+        except TypeError:  # it cannot be hashed or weakly referenced, and so not be recognised again
+            return cls(lambda: fn, {}, structure, keys)
+
+    def program(self, build: Callable[..., Any], *options: Hashable) -> Any:
+        """`build(self, *options)`, made once."""
+        key = (build, options, self.structure, self.keys)
+        if key not in self.programs:
+            self.programs[key] = build(self, *options)
+        return self.programs[key]
+
     def __call__(self, item: list[jax.Array]) -> Raw:
-        leaves, structure = jax.tree.flatten(self.fn(Raw(item, self.structure, self.keys).restored()))
+        leaves, structure = jax.tree.flatten(self.reference()(Raw(item, self.structure, self.keys).restored()))
         raw, keys = as_raw([jnp.asarray(leaf) for leaf in leaves])
         return Raw(raw, structure, keys)
 

@@ -77,6 +77,8 @@ def line_of(devices: Sequence[Any]) -> Mesh:
     mesh = context_mesh()
     if isinstance(mesh, Mesh) and list(mesh.devices.flat) == list(devices):
         return mesh
+    if isinstance(mesh, AbstractMesh) and mesh.size == len(devices):
+        return Mesh(np.array(devices).reshape(mesh.axis_sizes), mesh.axis_names, axis_types=mesh.axis_types)
     return Mesh(np.array(devices), ("x",))
 
 

@@ -16,10 +16,12 @@ CACHED_PROGRAMS = 256
 
 def program(fn: Callable[..., Any], out: NamedSharding | None, mesh: AnyMesh) -> Callable[..., Any]:
     """`fn` jitted for a mesh, whatever mesh the caller has in context and wherever its arguments live."""
-    concrete = isinstance(mesh, Mesh)
-    jitted = jax.jit(fn, out_shardings=out if concrete else None)
+    # Eager `grad` would demand `out_shardings` of the cotangent too, so a traced call constrains its result instead.
+    eager = jax.jit(fn, out_shardings=out if isinstance(mesh, Mesh) else None)
+    traced = jax.jit(fn if out is None else lambda *arguments: constrained(fn(*arguments), out))
 
     def call(*arguments: Any) -> Any:
+        jitted = eager if is_eager() else traced
         with entered(mesh):
             return jitted(*jax.tree.map(lambda leaf: _onto(mesh, leaf), arguments))
 
@@ -29,6 +31,12 @@ def program(fn: Callable[..., Any], out: NamedSharding | None, mesh: AnyMesh) ->
 def entered(mesh: AnyMesh) -> AbstractContextManager[Any]:
     if isinstance(mesh, Mesh) and is_eager():
         return jax.set_mesh(mesh)
+    outer = jax.sharding.get_abstract_mesh()
+    if not outer.empty and outer.size != mesh.size:
+        raise ValueError(
+            f"under jit or grad, an operation on {mesh.size} devices cannot run within a mesh of {outer.size}; "
+            "use the mesh in context, or set another with jax.set_mesh."
+        )
     return jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
 
 

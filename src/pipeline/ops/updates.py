@@ -101,9 +101,11 @@ def _with_layout(x: ArrayLike, sharding: ShardingLike | None, caller: str) -> tu
 
 
 def _checked_update(v: Any, x: Any, mode: Mode) -> Any:
-    dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+    if isinstance(v, jax.Array) and v.dtype == x.dtype:
+        return v
+    dtype = jnp.result_type(x.dtype)
     if type(v) is int and jnp.issubdtype(dtype, jnp.integer):
-        return np.asarray(v, dtype)  # raises where it does not fit
+        return np.asarray(v).astype(dtype)  # jit would take it for an int32, which 2**31 overflows
     update = v if type(v) in (bool, int, float, complex) else as_array(v)  # Python's numbers are weakly typed
     if jnp.result_type(dtype, update) != dtype:
         problem = f"an update of type {jnp.result_type(update)} cannot safely be cast to x's {dtype}"
@@ -119,7 +121,9 @@ def _writer(selection: Selection, layout: Layout, mode: Mode) -> Callable[..., A
     def write(x: jax.Array, update: jax.Array, operands: tuple[Any, ...]) -> Any:
         if 0 in selection.shape or not x.size:
             return constrained(x, layout.sharding)
-        update = jnp.expand_dims(update.astype(x.dtype), range(len(selection.shape) - update.ndim))
+        if update.dtype != x.dtype:
+            update = update.astype(x.dtype)
+        update = jnp.expand_dims(update, range(len(selection.shape) - update.ndim))
         # Along a whole axis each device needs only its own part of the update, which may be all that it has.
         splits = [
             layout.splits[origin] if isinstance(origin, int) and selection.axes[origin] == Whole() and n > 1 else ()

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -9,7 +10,6 @@ import jax
 import numpy as np
 
 from pipeline.ops.items import Function, over_items
-from pipeline.ops.spmd import CACHED_PROGRAMS
 
 # By default. Enough that a few heavy chunks even out, and few enough that the host's work per chunk stays small.
 _CHUNKS_PER_DEVICE = 32
@@ -23,9 +23,8 @@ def run_queue(function: Function, items: list[Any], devices: list[Any], chunk_si
     starts = range(0, count, size)
     # JAX's settings belong to a thread, so the function is traced in the caller's.
     with jax.set_mesh(None):
-        lowered = {
-            device: _jitted(function).lower(_chunk_shapes(items, size, device)) for device in devices[: len(starts)]
-        }
+        programs = [function.program(_DeviceProgram, device) for device in devices[: len(starts)]]
+        compilers = [program.prepare(items, size) for program in programs]
     x64 = jax.dtypes.canonicalize_dtype(np.int64) == np.int64
 
     waiting, lock, stop = iter(starts), threading.Lock(), threading.Event()
@@ -35,43 +34,55 @@ def run_queue(function: Function, items: list[Any], devices: list[Any], chunk_si
         with lock:
             return None if stop.is_set() else next(waiting, None)
 
-    def work(device: Any) -> None:
+    def work(compile_program: Callable[[], Any]) -> None:
         try:
             with jax.enable_x64(x64):
-                compiled = lowered[device].compile()
+                compiled = compile_program()
                 while (start := take()) is not None:
-                    chunk = jax.device_put([_chunk(leaf, start, size) for leaf in items], device)
-                    results[start] = jax.device_get(compiled(chunk))
+                    # The call itself copies the chunk, in a fraction of the Python time that device_put takes.
+                    done = compiled([_chunk(leaf, start, size) for leaf in items])
+                    results[start] = jax.tree.map(np.asarray, done)
         finally:
             stop.set()  # the queue is empty, or a chunk failed
 
-    with ThreadPoolExecutor(len(lowered), thread_name_prefix="ops.map") as pool:
+    with ThreadPoolExecutor(len(compilers), thread_name_prefix="ops.map") as pool:
         try:
-            for worker in [pool.submit(work, device) for device in lowered]:
+            for worker in [pool.submit(work, compiler) for compiler in compilers]:
                 worker.result()
         finally:
             stop.set()  # on an interrupt too
     return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *(results[start] for start in starts))
 
 
-@functools.lru_cache(CACHED_PROGRAMS)
-def _jitted(function: Function) -> Any:
-    # Kept arguments pin the program to their device even if the function ignores them.
-    return jax.jit(functools.partial(over_items, function), keep_unused=True)
+class _DeviceProgram:
+    """A function over one chunk on one device."""
+
+    def __init__(self, function: Function, device: Any) -> None:
+        # Kept arguments pin the program to their device even if the function ignores them.
+        self._jitted = jax.jit(functools.partial(over_items, function), keep_unused=True)
+        self._sharding = jax.sharding.make_single_device_sharding(device)
+        self._latest: tuple[Any, Callable[[], Any]] | None = None
+
+    def prepare(self, items: list[Any], size: int) -> Callable[[], Any]:
+        """Trace now, and return the call that compiles, so that the devices can do so side by side."""
+        shapes = [((size, *leaf.shape[1:]), jax.dtypes.canonicalize_dtype(leaf.dtype)) for leaf in items]
+        traced = self._jitted.trace([jax.ShapeDtypeStruct(*shape, sharding=self._sharding) for shape in shapes])
+        latest = self._latest
+        if latest is None or latest[0] is not traced.jaxpr:
+            try:
+                latest = self._latest = traced.jaxpr, functools.cache(traced.lower().compile)
+            except ValueError as error:
+                raise ValueError(
+                    "schedule='queue' could not build fn for one device. If fn closes over an array on a mesh with "
+                    "Explicit axes, close over np.asarray(array) instead, or use schedule='static'."
+                ) from error
+        return latest[1]
 
 
 def _on_host(leaf: Any) -> Any:
     if isinstance(leaf, jax.Array) and not (leaf.is_fully_addressable or leaf.is_fully_replicated):
         raise ValueError("schedule='queue' cannot read items that other processes hold; use schedule='static'.")
     return np.asarray(leaf)
-
-
-def _chunk_shapes(items: list[Any], size: int, device: Any) -> list[jax.ShapeDtypeStruct]:
-    sharding = jax.sharding.make_single_device_sharding(device)
-    return [
-        jax.ShapeDtypeStruct((size, *leaf.shape[1:]), jax.dtypes.canonicalize_dtype(leaf.dtype), sharding=sharding)
-        for leaf in items
-    ]
 
 
 def _chunk(leaf: Any, start: int, size: int) -> Any:

@@ -1,0 +1,156 @@
+"""Measure what `pipeline.ops` promises, each against what people write first: `python benchmarks/ops.py`.
+
+Runs on 4 CPU devices, needs about 6 GB of memory and two idle cores, and exits 1 if a target is missed.
+"""
+
+import statistics
+import sys
+import time
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from pipeline import ops
+from pipeline.hlo.collectives import read_collectives
+from pipeline.wording import format_bytes, format_seconds
+
+COLUMNS = 64
+ROWS_PER_MB = 2**20 // (4 * COLUMNS)
+FLAT = 1.5  # a time is flat if it grows by less than this while the data grows tenfold or more
+ROUNDS, BLOCK_S = 7, 0.1
+
+
+class Figure(NamedTuple):
+    name: str
+    value: float
+    relation: str
+    target: float
+    detail: str
+
+    @property
+    def met(self):
+        return self.value >= self.target if self.relation == ">=" else self.value < self.target
+
+
+def median_times(*calls):
+    """The calls take turns in short blocks, so that drift hits all alike and none runs on a cold cache."""
+    samples = [[] for _ in calls]
+    for call in calls:
+        jax.block_until_ready(call())
+    for _ in range(ROUNDS):
+        for call, times in zip(calls, samples, strict=True):
+            end = time.perf_counter() + BLOCK_S
+            while (start := time.perf_counter()) < end:
+                jax.block_until_ready(call())
+                times.append(time.perf_counter() - start)
+    return [statistics.median(times) for times in samples]
+
+
+def ratio(name, above, below, relation, target, show=format_seconds):
+    return Figure(name, above / below, relation, target, f"{show(above)} / {show(below)}")
+
+
+def table(rows, sharding, first=0):
+    """Distinct rows, made without the temporaries of a random generator."""
+
+    def make():
+        return jnp.broadcast_to(first + jnp.arange(rows, dtype=jnp.float32)[:, None], (rows, COLUMNS))
+
+    return jax.jit(make, out_shardings=sharding)()
+
+
+def updates(split, replicated):
+    new_rows = table(1024, replicated, first=-1024)
+
+    def repeated(write, megabytes):
+        x = table(megabytes * ROWS_PER_MB, split)
+        start = jax.device_put(np.int32(len(x) // 2 - 512), replicated)
+        jitted = jax.jit(write, donate_argnums=0, out_shardings=split)
+        memory = jitted.lower(x, new_rows, start).compile().memory_analysis()
+
+        def call():
+            nonlocal x
+            x = jitted(x, new_rows, start)
+            return x
+
+        return call, memory.temp_size_in_bytes
+
+    naive, _ = repeated(lambda x, v, start: jax.lax.dynamic_update_slice_in_dim(x, v, start, 0), 256)
+    writers = {
+        "update_slice": lambda x, v, start: ops.update_slice(x, v, start, sharding=split),
+        "at": lambda x, v, _: ops.at(x, split)[len(x) // 2 - 512 : len(x) // 2 + 512].set(v),
+    }
+    for name, write in writers.items():
+        (ours, temporaries), (larger, _) = repeated(write, 256), repeated(write, 2560)
+        naive_s, ours_s, larger_s = median_times(naive, ours, larger)
+        yield ratio(f"{name}: speed-up over dynamic_update_slice", naive_s, ours_s, ">=", 500)
+        yield ratio(f"{name}: temporaries / array", temporaries, 256 * 2**20, "<", 0.01, format_bytes)
+        yield ratio(f"{name}: time at 2,560 MB / at 256 MB", larger_s, ours_s, "<", FLAT)
+        del ours, larger
+
+
+def assemble(split, _replicated):
+    small, large = (
+        [shard.data for shard in table(4 * megabytes * ROWS_PER_MB, split).addressable_shards] for megabytes in (1, 256)
+    )
+    times = median_times(lambda: ops.assemble(large), lambda: ops.assemble(small))
+    yield ratio("assemble: time at 256 MB a piece / at 1 MB", *times, "<", FLAT)
+
+
+def concatenate(split, _replicated):
+    parts = [table(64 * ROWS_PER_MB, split, first) for first in (0, 64 * ROWS_PER_MB)]
+    naive, ours = (
+        jax.jit(join, out_shardings=split).lower(parts).compile()
+        for join in (jnp.concatenate, lambda parts: ops.concatenate(parts, sharding=split))
+    )
+
+    def sent(compiled):
+        collectives = read_collectives(compiled.as_text(), split.mesh.shape, lambda path: True)
+        return sum(collective["sent_bytes"] * collective["executions"] for collective in collectives)
+
+    times = median_times(lambda: naive(parts), lambda: ours(parts))
+    yield ratio("concatenate: speed-up over jnp.concatenate", *times, ">=", 1.3)
+    yield ratio("concatenate: bytes sent / jnp.concatenate's", sent(ours), sent(naive), "<", 1, format_bytes)
+
+
+def shard(split, replicated):
+    even, padded = table(64 * ROWS_PER_MB, split), ops.shard(table(64 * ROWS_PER_MB + 1, replicated), split)
+    mean = jax.jit(lambda x: x.mean())
+    times = median_times(lambda: mean(padded), lambda: mean(even))
+    yield ratio("shard: time of mean / an even array's", *times, "<", 1.3)
+
+
+def map_(_split, _replicated):
+    def relax(item):
+        state, steps = item
+        return jax.lax.fori_loop(0, steps, lambda _, state: state + 0.002 * jnp.cos(state), state)
+
+    items = np.random.default_rng(0).standard_normal((100, 256), np.float32), np.where(np.arange(100) < 20, 5000, 10)
+
+    def scheduled(schedule):
+        return lambda: ops.map(relax, items, devices=jax.devices()[:2], schedule=schedule, chunk_size=1)
+
+    times = median_times(scheduled("static"), scheduled("queue"))
+    yield ratio("map: speed-up of the queue over static", *times, ">=", 1.5)
+
+
+def main():
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 4)
+    mesh = Mesh(np.array(jax.devices()), ("x",))
+    missed = False
+    for benchmark in (updates, assemble, concatenate, shard, map_):
+        for figure in benchmark(NamedSharding(mesh, P("x")), NamedSharding(mesh, P())):
+            missed |= not figure.met
+            verdict = "ok" if figure.met else "MISSED"
+            target = f"{figure.relation} {figure.target}"
+            print(f"{figure.name:50}{figure.value:>9.4g}  {target:8}{verdict:8}{figure.detail}", flush=True)
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
