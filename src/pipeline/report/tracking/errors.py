@@ -22,6 +22,8 @@ class TrackingError(Exception):
 def explained(error: Exception, uri: str) -> TrackingError:
     chain = list(_causes(error))
     system = next((e.strerror for e in reversed(chain) if isinstance(e, OSError) and e.strerror), None)
+    if system is None and any(isinstance(e, ConnectionError) for e in chain):
+        system = "it closed the connection"
     database = next((str(e) for e in chain if isinstance(e, sqlite3.Error)), None)
     status = _http_status(error)
     driver = next((f"the Python module {e.name} is missing" for e in chain if isinstance(e, ModuleNotFoundError)), None)
@@ -50,4 +52,5 @@ def _http_status(error: Exception) -> int | None:
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
-        error = error.__cause__ or error.__context__
+        wrapped = (argument for argument in error.args if isinstance(argument, BaseException))  # as urllib3 does
+        error = error.__cause__ or error.__context__ or next(wrapped, None)

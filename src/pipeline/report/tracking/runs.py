@@ -44,7 +44,7 @@ def measured(values: Mapping[str, float | None], step: int = 0) -> dict[str, Ser
 
 def fitted(text: str, limit: int) -> str:
     """Text that any database accepts, within `limit` bytes."""
-    encoded = printable(text).encode()
+    encoded = printable(text[: limit + 1]).encode()
     return encoded.decode() if len(encoded) <= limit else encoded[: limit - 3].decode(errors="ignore") + "…"
 
 

@@ -2,15 +2,17 @@
 
 import contextlib
 import functools
+import importlib
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from pipeline.report.tracking import database
 from pipeline.report.tracking.errors import TrackingError, explained, may_pass
 from pipeline.report.tracking.library import collector_paused, load_mlflow
 from pipeline.report.tracking.liveness import is_alive, patiently
-from pipeline.report.tracking.uris import is_database_server, is_http, sqlite_path
+from pipeline.report.tracking.uris import is_http, sqlite_path
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -54,17 +56,23 @@ class Store:
             if not (token := page.token):
                 return
 
+    def upload(self, folder: Path, artifact_uri: str) -> None:
+        """The client's log_artifacts would fetch the run again, and remember its first address for good."""
+        from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+        from mlflow.utils.uri import add_databricks_profile_info_to_artifact_uri
+
+        target = add_databricks_profile_info_to_artifact_uri(artifact_uri, self.uri)
+        self.call(lambda: get_artifact_repository(target, tracking_uri=self.uri).log_artifacts(str(folder)))
+
     def experiment(self, name: str) -> "Experiment | None":
         return self.call(self.client.get_experiment_by_name, name)
 
 
 @contextlib.contextmanager
 def connect(uri: str) -> Iterator[Store]:
-    with as_tracking_error(uri):
-        if is_http(uri) or is_database_server(uri):
-            patiently(lambda: is_alive(uri), uri)  # a dead server need not cost the import
-        with collector_paused():
-            client = _client(uri)
+    with as_tracking_error(uri), collector_paused():
+        path = sqlite_path(uri)
+        client = _file_client(path, uri) if path else _remote_client(uri)
     _close_connections(client)
     try:
         yield Store(uri, client)
@@ -72,14 +80,35 @@ def connect(uri: str) -> Iterator[Store]:
         _close_connections(client)
 
 
-def _client(uri: str) -> "MlflowClient":
+def prepare(uri: str) -> None:
+    """Pays for the import and a new database ahead of `log_sweep`. Never call it while points are being timed here."""
+    with contextlib.suppress(TrackingError), as_tracking_error(uri):  # log_sweep will meet the error again, and say so
+        load_mlflow()
+        if sqlite_path(uri):
+            with connect(uri):
+                pass
+
+
+def _file_client(path: Path, uri: str) -> "MlflowClient":
     load_mlflow()
     from mlflow import MlflowClient
 
-    if path := sqlite_path(uri):
-        database.create_if_missing(path)
-        patiently(lambda: database.follow_move(path), uri)
+    importlib.import_module("mlflow.store.tracking.sqlalchemy_store")
+    database.create_if_missing(path)
+    patiently(lambda: database.follow_move(path), uri)
     return patiently(lambda: MlflowClient(uri), uri)
+
+
+def _remote_client(uri: str) -> "MlflowClient":
+    def open_client() -> "MlflowClient":
+        load_mlflow()
+        from mlflow import MlflowClient
+
+        is_alive(uri)  # so that a silence which began during the import is counted from its start
+        return MlflowClient(uri)
+
+    patiently(lambda: is_alive(uri), uri)  # a dead server need not cost the import
+    return patiently(open_client, uri)
 
 
 def _close_connections(client: Any) -> None:

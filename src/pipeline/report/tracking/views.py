@@ -21,7 +21,7 @@ _OURS = f"{_VIEWS}shardsweep-"
 MOST_VIEWS = 30
 
 _WIDTHS = {
-    "attributes.`Run Name`": 230,
+    "tags.`mlflow.runName`": 240,
     "params.`workload`": 110,
     "params.`strategy`": 120,
     "params.`devices`": 75,

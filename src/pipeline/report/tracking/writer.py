@@ -67,7 +67,7 @@ class RunWriter:
         if found.content == content and found.status == run.status and not _lost_artifacts(found, run):
             return False
         if found.new:
-            self._fill(found.run_id, run, {})
+            self._fill(found, run, {})
         else:
             self._rewrite(found, run, content)
         self.runs_written += 1
@@ -128,16 +128,16 @@ class RunWriter:
             call(client.delete_tag, run_id, name)
         if found.written != _inventory(run):
             call(client.set_tag, run_id, _WRITTEN, _inventory(run), synchronous=True)
-        self._fill(run_id, run, run.tags)
+        self._fill(found, run, run.tags)
         call(client.set_tag, run_id, CONTENT, content, synchronous=True)
 
-    def _fill(self, run_id: str, run: WantedRun, tags: dict[str, str]) -> None:
+    def _fill(self, found: _Found, run: WantedRun, tags: dict[str, str]) -> None:
         from mlflow.entities import Metric, Param, RunTag
 
         # One timestamp throughout makes logging a value twice harmless. It also gives the run no duration: the time
         # that logging took would only mislead.
-        when = self._created_ms
-        self._upload(run_id, run)
+        run_id, when = found.run_id, self._created_ms
+        self._upload(found, run)
         self._store.call(
             self._client.log_batch,
             run_id,
@@ -148,7 +148,7 @@ class RunWriter:
         )
         self._store.call(self._client.set_terminated, run_id, run.status, when)
 
-    def _upload(self, run_id: str, run: WantedRun) -> None:
+    def _upload(self, found: _Found, run: WantedRun) -> None:
         if not run.artifacts:
             return
         with as_tracking_error(self._store.uri), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as staging:
@@ -159,7 +159,7 @@ class RunWriter:
                     shutil.copyfile(source, path)
                 else:
                     path.write_bytes(source)
-            self._store.call(self._client.log_artifacts, run_id, staging)
+            self._store.upload(Path(staging), found.artifact_uri)
 
     def _retire(self, found: _Found) -> None:
         """MLflow only hides a deleted run, so it must not pass for a point, or for running, where it is shown."""

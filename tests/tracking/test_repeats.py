@@ -1,0 +1,164 @@
+"""Whatever happened before, logging a sweep ends as logging it for the first time would."""
+
+import contextlib
+import itertools
+import json
+import shutil
+import sqlite3
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from tracking.sweeps import (
+    artifacts_of,
+    assert_one_run_per_point,
+    client_for,
+    contents,
+    runs_of,
+    scaling_points,
+    write_sweep,
+)
+
+from pipeline.report.tracking import Logged, TrackingError, absolute_uri, liveness, log_sweep, prepare, store
+from pipeline.report.tracking.uris import sqlite_path
+from support.records import make_finding, make_record
+
+WITH_DELETED = 3
+
+
+class Killed(BaseException):
+    pass
+
+
+def test_a_repeat_from_a_copied_folder_writes_nothing(uri, experiment, tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "PAGE", 2)
+    results = write_sweep(tmp_path / "a", scaling_points())
+    first = log_sweep(results, tmp_path / "a", uri, experiment)
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    before = sqlite_path(uri).read_bytes()
+
+    assert first.runs_written == 5
+    assert log_sweep(results, tmp_path / "b", uri, experiment) == Logged(first.parent_run_id, first.experiment_id, 0)
+    assert sqlite_path(uri).read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ({"status": "pending"}, {}),
+        ({"status": "failed", "memory": {"peak_bytes": 9}, "findings": [make_finding()]}, {}),
+        ({"status": "wrong", "seconds": 1}, {}),
+        ({"nodes": 2}, {}),
+        ({}, {"status": "pending"}),
+    ],
+)
+def test_a_changed_point_leaves_nothing_stale(uri, log, tmp_path, experiment, before, after):
+    log(write_sweep(tmp_path, [make_record(devices=1), make_record(**before)]))
+    results = write_sweep(tmp_path, [make_record(devices=1), make_record(**after)])
+    logged = log(results)
+    assert contents(uri, logged) == contents(uri, log_sweep(results, tmp_path, uri, f"{experiment}-fresh"))
+    assert len(runs_of(uri, logged, "point", WITH_DELETED)) == 2
+
+
+def test_a_pending_point_keeps_its_run_and_the_users_tags(uri, log, tmp_path):
+    (pending,) = runs_of(uri, log(write_sweep(tmp_path, [make_record(status="pending")])), "point")
+    client_for(uri).set_tag(pending.info.run_id, "mine", "keep")
+    (done,) = runs_of(uri, log(write_sweep(tmp_path, [make_record()])), "point")
+    assert (done.info.run_id, done.data.tags["mine"]) == (pending.info.run_id, "keep")
+
+
+@pytest.mark.parametrize("resumed", [False, True])
+def test_a_kill_before_any_write_is_made_good(uri, experiment, tmp_path, monkeypatch, resumed):
+    # Resuming changes the first point's run in place, and replaces the second's.
+    earlier = [make_record(status="failed"), make_record(strategy="pmap", status="wrong")]
+    final = [make_record(), make_record(strategy="pmap")] if resumed else [make_record()]
+    expected = contents(uri, log_sweep(write_sweep(tmp_path, final), tmp_path, uri, experiment))
+
+    for allowed in itertools.count():
+        name, requests = f"{experiment}-{allowed}", itertools.count()
+        if resumed:
+            log_sweep(write_sweep(tmp_path, earlier), tmp_path, uri, name)
+        results = write_sweep(tmp_path, final)
+
+        def dying(call, uri, allowed=allowed, requests=requests):
+            writes = getattr(call, "func", None) and not call.func.__name__.startswith(("get", "search"))
+            if writes and next(requests) == allowed:
+                raise Killed
+            return call()
+
+        with monkeypatch.context() as patch, contextlib.suppress(Killed):
+            patch.setattr(store, "patiently", dying)
+            log_sweep(results, tmp_path, uri, name)
+            break
+        assert contents(uri, log_sweep(results, tmp_path, uri, name)) == expected, allowed
+    assert allowed > 5
+
+
+@pytest.mark.parametrize("lost", ["point", "sweep", "curve", "experiment", "artifacts"])
+def test_what_was_deleted_is_logged_again(uri, log, tmp_path, lost):
+    log(write_sweep(tmp_path, [make_record(seconds=7)]))  # leaves a replaced run behind
+    results = write_sweep(tmp_path, scaling_points())
+    logged = log(results)
+    expected = contents(uri, logged)
+    if lost == "experiment":
+        client_for(uri).delete_experiment(logged.experiment_id)
+    elif lost == "artifacts":
+        shutil.rmtree(sqlite_path(uri).with_name("mlflow-artifacts") / runs_of(uri, logged, "point")[0].info.run_id)
+    else:
+        client_for(uri).delete_run(runs_of(uri, logged, lost)[0].info.run_id)
+    assert contents(uri, log(results)) == expected
+
+
+def test_a_database_can_be_deleted_and_moved_and_have_any_path(uri, log, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    results = write_sweep(tmp_path, scaling_points())
+    expected = contents(uri, log(results))
+    home, new_home = tmp_path / "é 100%41? #a", tmp_path / "moved"
+    second = absolute_uri(None, home)
+    shutil.copytree(sqlite_path(uri).parent, home / "outputs", ignore=shutil.ignore_patterns("*-artifacts"))
+    log_sweep(results, tmp_path, second, "before")
+    sqlite_path(second).unlink()
+    assert contents(second, log_sweep(results, tmp_path, second, "Default")) == expected
+    assert not (tmp_path / "mlruns").exists()
+
+    home.rename(new_home)
+    moved = absolute_uri(None, new_home)
+    logged = log_sweep(results, tmp_path, moved, "Default")
+    assert logged.runs_written == 0
+    assert artifacts_of(moved, logged.parent_run_id) == ["results.json"]
+    assert not home.exists()
+
+
+def test_four_processes_share_a_fresh_database_quietly(tmp_path):
+    # Two log copies of one sweep, and a fifth process is killed while it writes.
+    sweeps = [write_sweep(tmp_path / name, scaling_points(), id=name[0]) for name in ("a", "a copy", "b", "c")]
+    uri = absolute_uri(None, tmp_path)
+    command = [sys.executable, str(Path(__file__).with_name("crowd.py")), uri, "a", "a copy", "b", "c"]
+    crowd = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+
+    assert (crowd.returncode, crowd.stderr) == (0, "")
+    assert json.loads(crowd.stdout) == [-9, 0, 0, 0, 0]
+    for name, results in zip(("a", "a copy", "b", "c"), sweeps, strict=True):
+        logged = log_sweep(results, tmp_path / name, uri, "shared")
+        assert logged.runs_written == 0
+        assert_one_run_per_point(uri, logged, results)
+
+
+def test_a_locked_database_is_given_up_on(uri, log, tmp_path, monkeypatch):
+    results = write_sweep(tmp_path, [make_record()])
+    log(results)
+    monkeypatch.setattr(liveness, "SILENCE_S", 0.5)
+    with contextlib.closing(sqlite3.connect(sqlite_path(uri))) as other:
+        other.execute("BEGIN EXCLUSIVE")
+        with pytest.raises(TrackingError, match="stayed locked"):
+            log(results)
+
+
+@pytest.mark.parametrize(("path", "cause"), [("junk", "file is not a database"), ("junk/a.db", "exists|Not a dir")])
+def test_an_unusable_database_is_named_and_left_alone(tmp_path, path, cause):
+    (tmp_path / "junk").write_text("my notes\n" * 100)
+    prepare(absolute_uri(f"sqlite:///{path}", tmp_path))
+    with pytest.raises(TrackingError, match=f"junk.*({cause})"):
+        log_sweep(write_sweep(tmp_path, [make_record()]), tmp_path, absolute_uri(f"sqlite:///{path}", tmp_path), "e")
+    assert (tmp_path / "junk").read_text() == "my notes\n" * 100

@@ -1,0 +1,123 @@
+"""MLflow's own server as the tracking URI."""
+
+import io
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+from rich.console import Console
+from tracking.relay import relay
+from tracking.sweeps import assert_one_run_per_point, contents, scaling_points, write_sweep
+
+from pipeline.cli.ui import serve
+from pipeline.report.tracking import TrackingError, absolute_uri, liveness, log_sweep, prepare, views
+from support.records import make_record
+
+
+@pytest.fixture(scope="module")
+def port(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("server")
+    database = absolute_uri(None, folder)
+    prepare(database)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [sys.executable, "-m", "mlflow", "server", "--backend-store-uri", database, "--workers", "1"]
+    command += ["--host", "127.0.0.1", "--port", str(port), "--uvicorn-opts", "--lifespan off"]
+    environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    with subprocess.Popen(command, cwd=folder, env=environment, start_new_session=True) as server:
+        try:
+            while not is_listening(port):
+                assert server.poll() is None
+                time.sleep(0.1)
+            yield port
+        finally:
+            os.killpg(server.pid, signal.SIGKILL)
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def from_first(request, action):
+    """A fault that begins at `request`, and then strikes every request."""
+    seen = []
+
+    def fault(path):
+        seen.append(request in path)
+        return action if any(seen) else None
+
+    return fault
+
+
+def test_a_server_gets_what_a_database_gets_and_ui_links_to_it(port, uri, log, experiment, tmp_path, capfd):
+    server = f"http://127.0.0.1:{port}"
+    results = write_sweep(tmp_path, scaling_points())
+    logged = log_sweep(results, tmp_path, server, experiment)
+    assert capfd.readouterr().out == ""
+    assert contents(server, logged) == contents(uri, log(results))
+    assert log_sweep(results, tmp_path, server, experiment).runs_written == 0
+
+    console = Console(file=io.StringIO(), width=20)
+    assert serve(f"http://me:secret@127.0.0.1:{port}/", experiment, None, None, console) == 0
+    assert console.file.getvalue() == f"{server}/{views.route(logged.experiment_id, results['sweep']['id'])}\n"
+
+
+@pytest.mark.parametrize(
+    ("first", "action", "cause"),
+    [
+        ("", "silence", "gave no answer"),
+        ("log-batch", "silence", "gave no answer"),
+        ("log-batch", "lose answer", "closed the connection"),
+        ("mlflow-artifacts", 503, "HTTP status 503"),
+        ("", 401, "HTTP status 401"),
+    ],
+)
+def test_a_failing_server_is_given_up_on_and_caught_up_later(
+    port, experiment, tmp_path, monkeypatch, first, action, cause
+):
+    results = write_sweep(tmp_path, [make_record()])
+    with monkeypatch.context() as patch, relay(port, from_first(first, action)) as address:
+        patch.setattr(liveness, "SILENCE_S", 1.5 if action == "silence" else liveness.SILENCE_S)
+        with pytest.raises(TrackingError, match=cause) as error:
+            log_sweep(results, tmp_path, f"http://me:secret@{address}", experiment)
+    assert address in str(error.value)
+    assert not any(part in str(error.value) for part in ("secret", "\n", ". "))
+
+    server = f"http://127.0.0.1:{port}"
+    assert_one_run_per_point(server, log_sweep(results, tmp_path, server, experiment), results)
+
+
+def test_a_refused_connection_is_named(tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        server = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        with pytest.raises(TrackingError, match=r"Connection refused\.$"):
+            log_sweep(write_sweep(tmp_path, [make_record()]), tmp_path, server, "e")
+        assert serve(server, "e", None, None, Console(file=io.StringIO())) == 3
+
+
+def test_a_slow_request_is_waited_for_while_the_server_lives(port, experiment, tmp_path, monkeypatch):
+    monkeypatch.setattr(liveness, "SILENCE_S", 1.5)
+    results = write_sweep(tmp_path, [make_record()])
+    with relay(port, lambda path: time.sleep(2.2) if "runs/search" in path else None) as address:
+        logged = log_sweep(results, tmp_path, f"http://{address}", experiment)
+    assert_one_run_per_point(f"http://127.0.0.1:{port}", logged, results)
+
+
+def test_lost_answers_leave_no_twins(port, experiment, tmp_path):
+    results = write_sweep(tmp_path, [make_record()])
+    requests = []
+
+    def every_other_write(path):
+        requests.append(path)
+        return "lose answer" if path.endswith(("/create", "/log-batch")) and requests.count(path) % 2 else None
+
+    with relay(port, every_other_write) as address:
+        logged = log_sweep(results, tmp_path, f"http://{address}", experiment)
+    assert requests.count("/api/2.0/mlflow/runs/create") == 4
+    assert_one_run_per_point(f"http://127.0.0.1:{port}", logged, results)
