@@ -1,0 +1,22 @@
+# A SLURM cluster: one job for each batch, sized for its device count.
+kind: slurm
+platform: gpu
+partition: null
+account: null
+qos: null
+constraint: null
+gpus_per_node: null
+gpu_type: null
+time: 30
+memory: null
+cpus_per_gpu: 2
+cpus_per_task: null
+exclusive: false
+setup: []
+env: {}
+sbatch: {}
+python: null
+interface: null
+max_jobs: 32
+max_retries: 3
+startup_timeout_s: 300

@@ -1,0 +1,31 @@
+# Every key, with its default. docs/config.md explains them.
+defaults:
+  - _self_
+  - cluster: local
+  - target: cpu
+
+# The axes of the grid: each one value, a list or a range.
+workload: null
+strategy: null
+devices: [1, 2, 4]
+processes: null
+size: 4096
+xla_flags: {}
+scaling: strong
+exclude: []
+grids: []
+
+timing:
+  samples: null
+  budget_s: 2.0
+timeout_s: 600
+device_memory: null
+
+fail_on: []
+min_difference: 0.05
+
+detach: false
+out: null
+tracking:
+  uri: null
+  experiment: shardsweep

@@ -1,0 +1,44 @@
+"""The command line. Each verb imports only what it needs, so that help and errors come at once."""
+
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from pipeline.cli.arguments import HELP, parse_arguments
+from pipeline.errors import UsageError
+from pipeline.wording import printable
+
+_MODULES = {"run": "start", "plan": "start", "list": "listing"}
+
+
+def main(argv: Sequence[str]) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="replace")  # type: ignore[union-attr]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # as orderly as Ctrl-C
+    try:
+        arguments = parse_arguments(argv)
+        if "--version" in arguments.flags:
+            print("shardsweep", importlib.import_module("importlib.metadata").version("shardsweep"))
+            return 0
+        if "--help" in arguments.flags:
+            print(HELP, end="")
+            return 0
+        module = importlib.import_module(f"pipeline.cli.{_MODULES.get(arguments.verb, 'manage')}")
+        status: int = getattr(module, f"verb_{arguments.verb}")(arguments)
+        return status
+    except UsageError as error:
+        return _complain(str(error), 2)
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except OSError as error:
+        return _complain(f"{error.filename or 'a file'}: {error.strerror or error}.", 1)
+    except KeyboardInterrupt:
+        return _complain("interrupted.", 128 + signal.SIGINT)
+
+
+def _complain(sentence: str, status: int) -> int:
+    print("error:", printable(sentence.replace("\n", " ")), file=sys.stderr)
+    return status

@@ -1,0 +1,149 @@
+"""The verbs that work on sweep folders: status, resume, cancel, collect, compare and ui."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from pipeline.cli import drive, finish
+from pipeline.cli.arguments import Arguments
+from pipeline.cli.compare import compare_results
+from pipeline.cli.progress import job_lines
+from pipeline.cli.terminal import command, console, say
+from pipeline.cli.ui import serve
+from pipeline.errors import UsageError
+from pipeline.launch.supervisor import Supervisor
+from pipeline.report.results import assemble
+from pipeline.report.tracking import absolute_uri
+from pipeline.resources import CONF
+from pipeline.sweep import schema
+from pipeline.sweep.config import NO_TRACKING, finding_codes
+from pipeline.sweep.folder import SweepFolder, read_results
+from pipeline.sweep.quantities import parse_count
+from pipeline.sweep.records import Results
+from pipeline.sweep.yaml_files import load_mapping
+
+_TRACKING_KEYS = ("tracking.uri", "tracking.experiment")
+
+
+def verb_status(arguments: Arguments) -> int:
+    _options(arguments, ())
+    folder = _one_folder(arguments)
+    supervisor = _caught_up(folder)
+    for line in job_lines(supervisor):
+        say(line)
+    results = assemble(folder)
+    finish.show(results, folder)
+    pending = any(record["status"] == "pending" for record in results["points"])
+    say(
+        f"\nTo {'follow or finish it' if pending else 'bring the report and MLflow up to date'}: "
+        + command("resume" if pending else "collect", folder.path)
+    )
+    return finish.exit_status(results, folder.manifest.config.fail_on)
+
+
+def verb_resume(arguments: Arguments) -> int:
+    options = _options(arguments, ("detach", *_TRACKING_KEYS))
+    folder, tracking = _one_folder(arguments), _tracking(options)
+    detach = schema.read_value("detach", options.get("detach", False), schema.flag)
+    supervisor = Supervisor(folder, say)
+    folder.cancelled.unlink(missing_ok=True)
+    if detach:
+        return drive.detach(folder, supervisor, reopen=True)
+    return drive.follow(folder, supervisor, reopen=True, tracking=tracking)
+
+
+def verb_cancel(arguments: Arguments) -> int:
+    tracking = _tracking(_options(arguments, _TRACKING_KEYS))
+    folder = _one_folder(arguments)
+    supervisor = Supervisor(folder, say)
+    folder.cancelled.touch()  # a process that drives the sweep sees this, and submits no more
+    supervisor.look()
+    ended = job_lines(supervisor, supervisor.live)
+    supervisor.cancel()
+    with drive.supervision_lock(folder):
+        supervisor.reload()
+        drive.stop(supervisor)
+    say("Cancelled:" if ended else "No job was running or queued.", "bold")
+    for line in ended:
+        say(line, indent=2)
+    return finish.conclude(folder, tracking)
+
+
+def verb_collect(arguments: Arguments) -> int:
+    options = _options(arguments, ("fail_on", *_TRACKING_KEYS))
+    folder, tracking = _one_folder(arguments), _tracking(options)
+    fail_on = schema.read_value("fail_on", options["fail_on"], finding_codes) if "fail_on" in options else None
+    _caught_up(folder)
+    return finish.conclude(folder, tracking, fail_on)
+
+
+def verb_compare(arguments: Arguments) -> int:
+    options = _options(arguments, ("fail_on",))
+    fail_on = schema.read_value("fail_on", options.get("fail_on", []), finding_codes)
+    if len(arguments.folders) != 2:
+        raise UsageError("compare needs two sweep folders, the old one and then the new one.")
+    old, new = map(_results_at, arguments.folders)
+    return compare_results(old, new, fail_on, console)
+
+
+def verb_ui(arguments: Arguments) -> int:
+    options = _options(arguments, ("port", *_TRACKING_KEYS))
+    port = schema.read_value("port", options.get("port"), schema.optional(parse_count))
+    choice, sweep_id = _tracking(options), None
+    own = load_mapping(CONF / "config.yaml")["tracking"]
+    if arguments.folders:
+        sweep = _one_folder(arguments).manifest.sweep
+        own, sweep_id = sweep["config"]["tracking"], sweep["id"]
+    uri = choice.uri or own["uri"] or absolute_uri(None, Path.cwd())
+    if uri == NO_TRACKING:
+        raise UsageError(
+            "this sweep ran with tracking.uri=none; `collect` it with a tracking.uri, and give `ui` the same."
+        )
+    return serve(uri, choice.experiment or own["experiment"], sweep_id, port, console)
+
+
+def _options(arguments: Arguments, known: Sequence[str]) -> dict[str, str]:
+    options = {}
+    for override in arguments.overrides:
+        key, _, value = override.lstrip("+").partition("=")
+        if not known:
+            raise UsageError(f"{arguments.verb} takes a sweep folder and nothing else, not '{override}'.")
+        schema.refuse_unknown_keys([key.lower()], known, where=f" for {arguments.verb}")
+        options[key.lower()] = value.strip("'\"")
+    return options
+
+
+def _tracking(options: dict[str, str]) -> finish.TrackingChoice:
+    uri = options.get("tracking.uri")
+    uri = uri if uri in (None, NO_TRACKING) else absolute_uri(uri, Path.cwd())
+    return finish.TrackingChoice(uri, options.get("tracking.experiment"))
+
+
+def _one_folder(arguments: Arguments) -> SweepFolder:
+    if len(arguments.folders) != 1:
+        raise UsageError(
+            f"{arguments.verb} needs one sweep folder, as in `python -m pipeline {arguments.verb} outputs/NAME`."
+        )
+    return SweepFolder(arguments.folders[0])
+
+
+def _caught_up(folder: SweepFolder) -> Supervisor:
+    """With the jobs that ended while nobody watched dealt with, unless another process is doing that."""
+    supervisor = Supervisor(folder, say)
+    try:
+        if supervisor.look() or supervisor.live:
+            with drive.lock_if_free(folder) as free:
+                if free:
+                    supervisor.reload()
+                    supervisor.step(submit=False)
+    except (UsageError, OSError) as error:  # a copy on a machine without SLURM, a full disk, a colleague's folder
+        say(f"Its jobs cannot be followed from here: {error}", "yellow")
+    return supervisor
+
+
+def _results_at(path: Path) -> Results:
+    """A results.json is enough, so that a repository can keep one as its baseline."""
+    stored = read_results(path if path.is_file() else path / "results.json")
+    if path.is_file() and stored is None:
+        raise UsageError(f"{path} is not a sweep's results.json.")
+    outdated = stored is not None and any(record["status"] == "pending" for record in stored["points"])
+    return assemble(SweepFolder(path)) if stored is None or (outdated and (path / "sweep.json").exists()) else stored

@@ -1,0 +1,84 @@
+"""Asking a short CPU subprocess what the workloads offer, so that this process never runs a user's code."""
+
+import ast
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from pipeline.errors import UsageError
+from pipeline.sweep.files import read_json, write_json
+from pipeline.sweep.launches import tail
+from pipeline.sweep.points import PER_SHARD_STRATEGIES, STANDARD_STRATEGIES, WorkloadInfo
+
+
+def inspect_workloads(
+    sizes: Mapping[Path, Sequence[int]], copies: Path, env: Mapping[str, str], timeout_s: float
+) -> dict[str, WorkloadInfo]:
+    """Also copies each workload, with the user's modules that it imports, into `copies`."""
+    for path in sizes:
+        parse(path)
+    infos: dict[str, WorkloadInfo] = {}
+    while left := [path for path in sizes if path.stem not in infos]:
+        with tempfile.TemporaryDirectory(prefix="shardsweep-") as scratch:
+            request, log = Path(scratch, "request.json"), Path(scratch, "log")
+            write_json(
+                request, [(str(path), str(copies / path.stem), list(sizes[path])) for path in left], durable=False
+            )
+            ending = _run(request, log, env, timeout_s)
+            for number, path in enumerate(left):
+                answer = read_json(request.with_name(f"answer-{number}.json"))
+                if answer is None:
+                    last = "".join(f": {line.strip()[:200].rstrip('.')}" for line in tail(log, 1))
+                    raise UsageError(f"importing {path.name} {ending}{last}.")
+                if "error" in answer:
+                    raise UsageError(answer["error"])
+                infos[path.stem] = WorkloadInfo(**answer)
+                if not request.with_name(f"done-{number}").exists():
+                    break  # make_inputs took the process down, which its points will report
+    return infos
+
+
+def _run(request: Path, log: Path, env: Mapping[str, str], timeout_s: float) -> str:
+    command = [sys.executable, "-m", "pipeline.worker.inspect_workloads", str(request)]
+    with log.open("w") as output:
+        try:
+            ended = subprocess.run(
+                command,
+                env={**os.environ, **env, "JAX_PLATFORMS": "cpu"},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                timeout=timeout_s,
+            )
+        except subprocess.TimeoutExpired:
+            return f"took longer than cluster.startup_timeout_s={timeout_s:g}"
+    return f"ended Python with status {ended.returncode}"
+
+
+def parse(path: Path) -> ast.Module:
+    try:
+        return ast.parse(path.read_bytes(), str(path))
+    except SyntaxError as error:
+        raise UsageError(f"{path.name}:{error.lineno} has a syntax error: {error.msg.rstrip('.')}.") from None
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', error)}.") from None
+
+
+def strategies_as_written(module: ast.Module) -> list[str] | None:
+    """A workload's strategies without running it; None unless its VARIANTS is a dict with plain keys."""
+    names: dict[str, ast.AST] = {}
+    for node in module.body:
+        if isinstance(node, ast.FunctionDef):
+            names[node.name] = node
+        elif isinstance(node, ast.Assign):
+            names |= {target.id: node.value for target in node.targets if isinstance(target, ast.Name)}
+        elif isinstance(node, ast.ImportFrom):
+            names |= {alias.asname or alias.name: node for alias in node.names}
+    variants = names.get("VARIANTS", ast.Dict([], []))
+    if not isinstance(variants, ast.Dict) or not all(isinstance(key, ast.Constant) for key in variants.keys):
+        return None
+    own = [str(key.value) for key in variants.keys if isinstance(key, ast.Constant)]
+    return [*STANDARD_STRATEGIES, *(PER_SHARD_STRATEGIES if "per_shard" in names else ()), *own]

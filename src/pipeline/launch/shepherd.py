@@ -1,0 +1,177 @@
+"""What submitit runs for each rank: a small process that starts the rank's worker and watches it.
+
+It learns exactly how a worker died, ends its own when another's has, and launches the rest of the batch again within
+the same job, so that a crashing point costs no second wait in the queue and needs no submitting process.
+"""
+
+import contextlib
+import itertools
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+import psutil
+import submitit
+
+from pipeline.launch import blame
+from pipeline.launch.batches import batches_of
+from pipeline.launch.jobs import environment, latest_number
+from pipeline.sweep import host_memory
+from pipeline.sweep.folder import SweepFolder
+from pipeline.sweep.launches import START, Exit, Launch, Outcome, log_path
+from pipeline.wording import format_bytes, listed
+
+_POLL_S = 0.1
+_SILENCE_S = 20  # a shepherd that has not answered for this long is taken to be lost with its node
+_LAST_WORDS_S = 0.4  # for a worker to write down its own side, before it is ended for another's fault
+_MEMORY_RESERVE = 0.04  # of what was free at the start
+
+
+def tend(sweep: str, job_folder: str, restore: Mapping[str, str | None]) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # submitit ignores it, and scancel would have to wait for SIGKILL
+    signal.signal(signal.SIGCONT, signal.SIG_DFL)
+    with environment(restore):
+        if not _Shepherd(SweepFolder(Path(sweep)), Path(job_folder)).run():
+            sys.exit(1)
+
+
+def kill_trees(roots: Iterable[psutil.Process]) -> None:
+    doomed = []
+    for root in roots:
+        with contextlib.suppress(psutil.Error):
+            doomed += [root, *root.children(recursive=True)]
+    for process in doomed:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+class _Shepherd:
+    def __init__(self, folder: SweepFolder, job_folder: Path) -> None:
+        self._folder, self._job_folder = folder, job_folder
+        self._cluster = folder.manifest.config.cluster
+        self._batch = next(batch for batch in batches_of(folder.manifest) if batch.name == job_folder.parent.name)
+        self._job = submitit.JobEnvironment()
+        self._rank = self._job.global_rank
+        self._restart = int(os.environ.get("SLURM_RESTART_COUNT", 0)) if self._job.name() == "slurm" else 0
+
+    def run(self) -> bool:
+        """False if the job gives up with points left."""
+        for number in itertools.count():
+            launch = Launch.numbered(self._job_folder, self._restart, number)
+            if self._rank == 0:
+                launch.begin(self._points_left())
+            elif not self._follow(launch, Launch.numbered(self._job_folder, self._restart, number - 1)):
+                return False
+            if not launch.point_ids():
+                break
+            launch.write_exit(self._rank, self._watch_worker(launch))
+            if self._rank == 0 and (outcome := self._settle(launch)):
+                launch.write_outcome(outcome)
+                return False
+        return True
+
+    def _points_left(self) -> list[str]:
+        superseded = latest_number(self._job_folder.parent) != int(self._job_folder.name)
+        if superseded or self._restart > self._cluster.max_retries:
+            print("Not starting: a newer job has this batch, or this one was requeued too often.")
+            return []
+        done = self._folder.recorded_ids()
+        return [point.id for point in self._batch.points if point.id not in done]
+
+    def _follow(self, launch: Launch, previous: Launch) -> bool:
+        """Wait for rank 0 to begin the launch."""
+        first = not previous.path.exists()
+        patience = self._cluster.startup_timeout_s if first else 3 * _SILENCE_S
+        _wait(lambda: launch.point_ids() is not None or previous.outcome() is not None, patience)
+        if launch.point_ids() is None and first:
+            failure = blame.failure(self._folder, START, 0, log_path(self._job_folder, self._job.job_id, 0))
+            reason = f"Rank 0 did not start within {patience:g} s."
+            launch.write_outcome(Outcome(kind="cannot_start", reason=reason, failure=failure))
+        return launch.point_ids() is not None
+
+    def _watch_worker(self, launch: Launch) -> Exit:
+        lifeline, held = os.pipe()
+        arguments = [self._folder.path, launch.path, self._job.job_id, self._rank, self._job.local_rank, lifeline]
+        cwd = self._folder.manifest.cwd
+        worker = subprocess.Popen(
+            [sys.executable, "-u", "-m", "pipeline.worker", *map(str, arguments)],
+            cwd=cwd if Path(cwd).is_dir() else None,
+            env=self._worker_environment(),
+            stdin=subprocess.DEVNULL,
+            pass_fds=[lifeline],
+        )
+        process, reserve = psutil.Process(worker.pid), _MEMORY_RESERVE * host_memory.available_bytes()
+        reason = None
+        while not _has_ended(worker, _POLL_S):
+            if launch.has("abort") and not _has_ended(worker, _LAST_WORDS_S):
+                break
+            if reason := _hoarding(process, reserve):
+                break
+        ended = Exit(time=time.time(), code=worker.poll(), reason=reason)
+        if ended["code"] is None:
+            kill_trees([process])
+        elif ended["code"] == -signal.SIGTERM:
+            time.sleep(2)  # if the whole job is being ended, our own signal is on its way, and no point is to blame
+        worker.wait()
+        os.close(lifeline)
+        os.close(held)
+        return ended
+
+    def _worker_environment(self) -> dict[str, str]:
+        manifest = self._folder.manifest
+        on_gpu = manifest.platform == "gpu" and not manifest.planning
+        flags = [
+            # Sharing the autotuning makes a compile wait for all ranks, and only rank 0 compiles the reference.
+            "--xla_gpu_shard_autotuning=false" if on_gpu and self._batch.processes > 1 else "",
+            os.environ.get("XLA_FLAGS", ""),
+            manifest.sweep["xla_flags"][self._batch.xla_flags] if self._batch.xla_flags else "",
+        ]
+        return os.environ | {
+            # Named, so that JAX fails where it would fall back to the CPU. Callbacks need the CPU beside the GPU.
+            "JAX_PLATFORMS": "cuda,cpu" if on_gpu else "cpu",
+            "XLA_FLAGS": " ".join(filter(None, flags)),
+            # The transfer guard's lines are warnings.
+            "TF_CPP_MIN_LOG_LEVEL": min(os.environ.get("TF_CPP_MIN_LOG_LEVEL", "1"), "1"),
+        }
+
+    def _settle(self, launch: Launch) -> Outcome | None:
+        """On rank 0: fail the point that ended the launch, or say why the job cannot go on."""
+        ranks = range(self._batch.processes)
+        started = launch.activity() is not None
+        _wait(lambda: len(launch.exits()) == len(ranks), _SILENCE_S if started else 2)
+        exits = launch.exits()
+        missing = [rank for rank in ranks if rank not in exits]
+        if missing and started:
+            failure = blame.failure(
+                self._folder, "", missing[0], log_path(self._job_folder, self._job.job_id, missing[0])
+            )
+            return Outcome(kind="lost", reason=f"Rank {listed(missing[:8])} fell silent.", failure=failure)
+        if all(ended["code"] == 0 for ended in exits.values()) and not self._points_left():
+            return None
+        return blame.settle(self._folder, launch, self._job.job_id)
+
+
+def _has_ended(worker: subprocess.Popen[bytes], timeout_s: float) -> bool:
+    time.sleep(0 if worker.poll() is not None else timeout_s)  # Popen.wait would wake often, during timed calls
+    return worker.poll() is not None
+
+
+def _hoarding(worker: psutil.Process, reserve: float) -> str | None:
+    """Why the worker must end now, before the kernel picks a victim of its own or the machine starts to swap."""
+    free = host_memory.available_bytes()
+    if free < reserve:
+        with contextlib.suppress(psutil.Error):
+            used = worker.memory_info().rss
+            if used > reserve:
+                return f"ran out of memory, holding {format_bytes(used)} with {format_bytes(free)} left,"
+    return None
+
+
+def _wait(condition: Callable[[], bool], timeout_s: float) -> None:
+    deadline = time.monotonic() + timeout_s
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(_POLL_S / 2)

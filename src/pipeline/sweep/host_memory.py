@@ -1,0 +1,33 @@
+"""How much of this machine's memory a process may still take."""
+
+from pathlib import Path
+
+import psutil
+
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def available_bytes() -> int:
+    """What is free or can be freed, within the limit of a container or of a SLURM job's control group."""
+    return max(0, min([psutil.virtual_memory().available, *_control_group_headroom()]))
+
+
+def _control_group_headroom() -> list[int]:
+    try:
+        memberships = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
+    except OSError:
+        return []
+    headroom = []
+    for _, controllers, group in memberships:
+        if controllers not in ("", "memory"):
+            continue
+        limit_file, used_key = ("memory.limit_in_bytes", "total_rss") if controllers else ("memory.max", "anon")
+        own = _CGROUPS / controllers / group.lstrip("/")
+        for folder in (own, *own.parents):
+            try:
+                limit = int((folder / limit_file).read_text())
+                statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                headroom.append(limit - int(statistics[used_key]))
+            except (OSError, ValueError, KeyError):  # no such group here, or its limit is "max"
+                continue
+    return headroom

@@ -1,0 +1,125 @@
+"""The files through which a job's ranks, their shepherds and the submitting process tell each other what happened.
+
+A launch is one start of a job's ranks. When a point kills them, the next launch runs the rest in the same job.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, TypedDict
+
+from pipeline.sweep.files import names_in, read_json, write_json
+from pipeline.sweep.records import Failure
+
+START = "starting"  # the stage before any point
+STORAGE_EXIT = 74  # a rank could not write to the sweep folder (EX_IOERR)
+
+
+class Activity(TypedDict):
+    point: str
+    stage: str
+
+
+class Fault(TypedDict):
+    """An exception that a rank could not share with the others."""
+
+    time: float
+    status: Literal["failed", "skipped"]
+    reason: str
+    traceback: str | None
+    secondary: bool  # another rank was already gone
+
+
+class Exit(TypedDict):
+    time: float
+    code: int | None  # negative for a signal; None if the shepherd ended it because another rank had failed
+    reason: str | None  # set if the shepherd ended it for a reason of its own
+
+
+class Outcome(TypedDict):
+    """Why a job gave up with points left, none of which is to blame."""
+
+    kind: Literal["cannot_start", "storage", "lost"]
+    reason: str
+    failure: Failure
+
+
+@dataclass(frozen=True)
+class Launch:
+    path: Path
+
+    @classmethod
+    def numbered(cls, job_folder: Path, restart: int, number: int) -> "Launch":
+        # A requeued job keeps its id, and must not meet the address that its earlier self published.
+        return cls(job_folder / f"launch-{restart:02}-{number:04}")
+
+    @classmethod
+    def last_in(cls, job_folder: Path) -> "Launch | None":
+        """The last launch that had points to run."""
+        names = sorted((name for name in names_in(job_folder) if name.startswith("launch-")), reverse=True)
+        return next((launch for name in names if (launch := cls(job_folder / name)).point_ids() != []), None)
+
+    @classmethod
+    def is_over(cls, job_folder: Path) -> bool:
+        """Whether the job has said that it is about to end."""
+        names = sorted(name for name in names_in(job_folder) if name.startswith("launch-"))
+        return bool(names) and ((last := cls(job_folder / names[-1])).point_ids() == [] or last.has("outcome.json"))
+
+    def has(self, name: str) -> bool:
+        return self.path.name in names_in(self.path.parent) and name in names_in(self.path)
+
+    def point_ids(self) -> list[str] | None:
+        ids: list[str] | None = read_json(self.path / "points.json") if self.has("points.json") else None
+        return ids
+
+    def begin(self, point_ids: list[str]) -> None:
+        write_json(self.path / "points.json", point_ids)
+
+    def activity(self) -> Activity | None:
+        activity: Activity | None = read_json(self.path / "activity.json")
+        return activity
+
+    def announce(self, activity: Activity | None) -> None:
+        write_json(self.path / "activity.json", activity, durable=False)
+
+    def fault(self, rank: int) -> Fault | None:
+        fault: Fault | None = read_json(self.path / f"fault-{rank}.json")
+        return fault
+
+    def write_fault(self, rank: int, fault: Fault) -> None:
+        write_json(self.path / f"fault-{rank}.json", fault)
+
+    def stack_path(self, rank: int) -> Path:
+        """Empty, unless the rank ran out of time: then it holds where each thread was."""
+        return self.path / f"stack-{rank}.txt"
+
+    def exits(self) -> dict[int, Exit]:
+        ranks = [int(name[5:-5]) for name in names_in(self.path) if name.startswith("exit-")]
+        found = {rank: read_json(self.path / f"exit-{rank}.json") for rank in sorted(ranks)}
+        return {rank: ended for rank, ended in found.items() if ended}
+
+    def write_exit(self, rank: int, ended: Exit) -> None:
+        write_json(self.path / f"exit-{rank}.json", ended)
+        if ended["code"] != 0:
+            (self.path / "abort").touch()
+
+    def outcome(self) -> Outcome | None:
+        outcome: Outcome | None = read_json(self.path / "outcome.json") if self.has("outcome.json") else None
+        return outcome
+
+    def write_outcome(self, outcome: Outcome) -> None:
+        write_json(self.path / "outcome.json", outcome)
+
+
+def log_path(job_folder: Path, job: str, rank: int) -> Path:
+    """Where submitit puts a rank's output."""
+    return job_folder / f"{job}_{rank}_log.out"
+
+
+def tail(log: Path, lines: int) -> list[str]:
+    """The last lines that are not blank; none if the file cannot be read."""
+    try:
+        with log.open("rb") as file:
+            file.seek(max(0, log.stat().st_size - 65536))
+            return [line for line in file.read().decode(errors="replace").splitlines() if line.strip()][-lines:]
+    except OSError:
+        return []

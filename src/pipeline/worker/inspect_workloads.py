@@ -1,0 +1,139 @@
+"""The short CPU subprocess that opens workloads for the submitting process, which never imports a user's code.
+
+python -m pipeline.worker.inspect_workloads REQUEST: the answers are written beside the request as they are known.
+"""
+
+import dataclasses
+import inspect
+import math
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from pipeline.sweep.files import read_json, write_json
+from pipeline.sweep.points import WorkloadInfo
+from pipeline.wording import counted
+from pipeline.worker import layout
+from pipeline.worker.inputs import Inputs, spec_name
+from pipeline.worker.source import FrozenSource
+from pipeline.worker.steps import leave
+from pipeline.worker.trouble import ContractError, raised
+from pipeline.worker.workload import Strategy, Workload, read_workload
+
+# Sizes up to this are taken to be harmless to build. For larger ones, the memory is extrapolated from small ones.
+_HARMLESS_SIZE = 256
+_PROBE_SIZES = ((32, 64, 128), (60, 120, 240), (256, 512, 1024), (1000, 2000, 4000))
+_HARMLESS_BYTES = 256 << 20
+
+
+def describe(path: Path, copies: Path, sizes: list[int], answer: Callable[[WorkloadInfo], None]) -> None:
+    source = FrozenSource(path, copies)
+    workload = read_workload(source.load(), source.is_user_file)
+    if workload.x64 and not jax.config.jax_enable_x64:  # the file may have made arrays in 32 bits
+        jax.config.update("jax_enable_x64", True)
+        source.unload()
+        workload = read_workload(source.load(), source.is_user_file)
+    jax.config.update("jax_enable_x64", workload.x64)
+    for strategy in _with_own_specs(workload):
+        layout.check_spec_names(spec_name("in_specs", strategy), strategy.in_specs, list(strategy.mesh))
+        layout.check_spec_names(spec_name("out_specs", strategy), strategy.out_specs, list(strategy.mesh))
+    info = WorkloadInfo(path.stem, str(path), list(workload.strategies), workload.x64)
+    answer(info)  # enough to go on with, should make_inputs crash or hang
+
+    if max(sizes) > _HARMLESS_SIZE:
+        info = dataclasses.replace(info, host_bytes=_host_bytes_law(workload))
+        answer(info)
+    smallest = min(sizes)
+    inputs = _inputs_or_none(workload, smallest if info.host_bytes_at(smallest) < _HARMLESS_BYTES else _HARMLESS_SIZE)
+    if inputs is not None:
+        for strategy in _with_own_specs(workload):
+            inputs.specs(strategy)
+        _check_arity(workload.single.fn, len(inputs.tree(inputs.leaves)))
+        if workload.single.in_specs is None:
+            answer(dataclasses.replace(info, default_specs=_default_choice(workload, inputs)))
+    source.unload()
+
+
+def _with_own_specs(workload: Workload) -> list[Strategy]:
+    return [workload.strategies["jit"], *workload.strategies.values()]  # `jit` first: its specs are the module's
+
+
+def _inputs_or_none(workload: Workload, size: int) -> Inputs | None:
+    try:
+        return Inputs(workload, size)
+    except ContractError:
+        raise
+    except (Exception, SystemExit):  # other sizes may work; if not, their points fail with the traceback
+        return None
+
+
+def _host_bytes_law(workload: Workload) -> list[float] | None:
+    """c, a and k such that make_inputs builds c + a * size**k bytes outside JAX, from three sizes that double."""
+    for sizes in _PROBE_SIZES:
+        measured = []
+        for size in sizes:
+            if (inputs := _inputs_or_none(workload, size)) is None:
+                break
+            if inputs.host_bytes == 0:
+                return None
+            measured.append(inputs.host_bytes)
+        else:
+            small, middle, large = measured
+            if not small < middle < large:
+                return [large, 0, 0]
+            power = max(0.5, math.log2((large - middle) / (middle - small)))
+            factor = (large - middle) / (sizes[2] ** power - sizes[1] ** power)
+            return [large - factor * sizes[2] ** power, factor, power]
+    return None
+
+
+def _check_arity(fn: Callable[..., Any], inputs: int) -> None:
+    try:
+        inspect.signature(fn).bind(*range(inputs))
+    except TypeError as error:
+        raise ContractError(f"makes {counted(inputs, 'input')}, which `fn` cannot take: {error}.") from None
+    except ValueError:  # not every callable has a signature
+        return
+
+
+def _default_choice(workload: Workload, inputs: Inputs) -> str:
+    specs = inputs.specs(workload.strategies["jit"])
+    split = [f"{path} on axis {len(spec) - 1}" for path, spec in zip(inputs.paths, specs, strict=True) if len(spec)]
+    if not split:
+        return "no input has an axis of length `size`, so all are replicated and nothing is split"
+    shown = ", ".join(split[:6]) + (f" and {len(split) - 6} more" if len(split) > 6 else "")
+    whole = [path for path, spec in zip(inputs.paths, specs, strict=True) if not len(spec)]
+    rest = ", ".join(whole) if len(whole) <= 6 else "the rest"
+    return f"splitting {shown}" + (f"; replicating {rest}" if whole else "")
+
+
+def main(request: Path) -> None:
+    settings = dict(jax.config.values)
+    for number, (name, copies, sizes) in enumerate(read_json(request)):
+        path, reply = Path(name), request.with_name(f"answer-{number}.json")
+
+        def answer(info: WorkloadInfo, reply: Path = reply) -> None:
+            write_json(reply, dataclasses.asdict(info), durable=False)
+
+        try:
+            describe(path, Path(copies), sizes, answer)
+        except ContractError as error:
+            write_json(reply, {"error": f"{path.name} {error.problem}"})
+            return
+        except SyntaxError as error:
+            place = f"{Path(error.filename or name).name}:{error.lineno}"
+            write_json(reply, {"error": f"{place} has a syntax error: {error.msg}."})
+            return
+        except (Exception, SystemExit) as error:
+            write_json(reply, {"error": f"{path.name} {raised(error, 'being imported')}"})
+            return
+        (request.parent / f"done-{number}").touch()
+        jax.config.update("jax_enable_x64", settings["jax_enable_x64"])
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
+    leave(0)

@@ -1,0 +1,151 @@
+"""Bringing up JAX in one rank, on the devices that the batch was promised."""
+
+import os
+import socket
+from dataclasses import dataclass
+
+import jax
+import psutil
+
+from pipeline import private_jax
+from pipeline.hlo.targets import target_devices
+from pipeline.sweep import host_memory, provenance
+from pipeline.sweep.folder import Manifest
+from pipeline.sweep.points import Point
+from pipeline.sweep.records import Environment
+from pipeline.wording import counted
+from pipeline.worker.team import Team
+from pipeline.worker.trouble import PointError, first_line
+
+_LOOPBACK = "127.0.0.1"
+# Of a machine's free memory, the part that virtual devices may fill. The rest is for the compiler and the check.
+_HOST_SHARE = 0.8
+
+
+@dataclass(frozen=True)
+class Site:
+    """The devices of a batch, and what is known about them. It is the same on every rank."""
+
+    devices: list[jax.Device]
+    limit_bytes: int | None  # per device, from the card or the config
+    host_bytes: int  # free on the machine that has least, at the start
+    devices_per_host: int
+    processes_per_host: int
+    environment: Environment
+
+    def room_bytes(self, busy_devices: int | None = None) -> int:
+        """What one device may fill. Virtual devices share their host's memory with the others that are busy."""
+        if not self.environment["virtual_devices"] and self.limit_bytes is not None:
+            return self.limit_bytes
+        share = int(self.host_bytes * _HOST_SHARE) // (busy_devices or self.devices_per_host)
+        return min(share, self.limit_bytes or share)
+
+
+def own_address(nodes: int, interface: str | None) -> str:
+    if nodes == 1:
+        return _LOOPBACK
+    if interface is None:
+        return socket.gethostbyname(socket.gethostname())
+    addresses = [a.address for a in psutil.net_if_addrs().get(interface, []) if a.family == socket.AF_INET]
+    if not addresses:
+        raise PointError(f"{socket.gethostname()} has no IPv4 address on cluster.interface={interface}.")
+    return addresses[0]
+
+
+def start_for_plan(manifest: Manifest, points: list[Point], job: str) -> Site:
+    target, most = manifest.config.target, max(point.devices for point in points)
+    _configure(cpu_devices=most if target.platform == "cpu" else 1)
+    environment = _environment(target.name, [socket.gethostname()], job, virtual=target.platform == "cpu")
+    limit = manifest.config.device_memory or target.limit_bytes
+    devices = jax.devices() if target.platform == "cpu" else target_devices(target, 1)
+    return Site(devices, limit, host_memory.available_bytes(), 1, 1, environment)
+
+
+def devices_for_plan(manifest: Manifest, point: Point) -> list[jax.Device]:
+    if manifest.config.target.platform == "cpu":
+        return jax.devices()[: point.devices]
+    per_node = point.devices // point.nodes if manifest.config.cluster.kind == "slurm" else None
+    return target_devices(manifest.config.target, point.devices, per_node)
+
+
+def start_for_run(manifest: Manifest, point: Point, team: Team, local_rank: int, address: str, job: str) -> Site:
+    on_gpu = manifest.platform == "gpu"
+    mine = point.devices // point.processes
+    _configure(cpu_devices=1 if on_gpu else mine)
+    # Left to itself, JAX takes one GPU for each process under SLURM, and all of them elsewhere.
+    card_numbers = list(range(local_rank * mine, (local_rank + 1) * mine))
+    jax.config.update("jax_cuda_visible_devices", ",".join(map(str, card_numbers)))
+    print(f"rank {team.rank} of {team.size} on {socket.gethostname()}: {manifest.platform} devices {card_numbers}")
+    if team.size > 1:
+        _join(team, address, card_numbers, manifest.config.cluster.startup_timeout_s)
+    local = _local_devices(mine, on_gpu)
+
+    limit = manifest.config.device_memory or (local[0].memory_stats() or {}).get("bytes_limit")
+    hosts, limits, free = zip(
+        *team.all_gather((socket.gethostname(), limit, host_memory.available_bytes())), strict=True
+    )
+    kind = local[0].device_kind if on_gpu else provenance.cpu_model()
+    return Site(
+        devices=sorted(jax.devices(), key=lambda device: (device.process_index, device.id)),
+        limit_bytes=None if limit is None else min(limits),
+        host_bytes=min(free),
+        devices_per_host=point.devices // point.nodes,
+        processes_per_host=point.processes // point.nodes,
+        environment=team.broadcast(_environment(kind, list(dict.fromkeys(hosts)), job, virtual=not on_gpu)),
+    )
+
+
+def _configure(cpu_devices: int) -> None:
+    jax.config.update("jax_num_cpu_devices", cpu_devices)
+    # Else a user's persistent cache hands back programs with the source lines of an older file.
+    jax.config.update("jax_compilation_cache_include_metadata_in_key", True)
+    # Else JAX takes over SIGTERM, and the job outlives scancel.
+    jax.config.update("jax_enable_preemption_service", False)
+
+
+def _join(team: Team, address: str, card_numbers: list[int], timeout_s: float) -> None:
+    with socket.socket() as reservation:
+        if team.leads:
+            # Two coordinators can bind one port without an error, and their jobs then mix. While this socket holds
+            # the port, no other job is given it, and JAX's coordinator can still share it.
+            reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+            reservation.bind((address, 0))
+        coordinator = team.broadcast(f"{address}:{reservation.getsockname()[1]}")
+        private_jax.bind_cpu_collectives_to(address)
+        jax.distributed.initialize(
+            coordinator_address=coordinator,
+            coordinator_bind_address=coordinator,
+            num_processes=team.size,
+            process_id=team.rank,
+            local_device_ids=card_numbers,
+            cluster_detection_method="deactivate",  # detection can query cloud metadata addresses
+            initialization_timeout=max(1, int(timeout_s)),
+        )
+
+
+def _local_devices(wanted: int, on_gpu: bool) -> list[jax.Device]:
+    try:
+        local = jax.local_devices()
+    except (RuntimeError, AssertionError) as error:  # the latter where JAX sees no sign of an NVIDIA driver
+        if not on_gpu:
+            raise
+        raise PointError(
+            f"JAX finds no GPU on {socket.gethostname()} ({first_line(error, 160) or 'no NVIDIA device is visible'}); "
+            "install the `cuda` extra, or rehearse with cluster.platform=cpu."
+        ) from None
+    if len(local) != wanted or (local[0].platform == "gpu") != on_gpu:
+        found = counted(len(local), f"{local[0].platform} device")
+        raise PointError(f"A rank on {socket.gethostname()} needs {counted(wanted, 'device')} but JAX finds {found}.")
+    return local
+
+
+def _environment(device_kind: str, hosts: list[str], job: str, *, virtual: bool) -> Environment:
+    return Environment(
+        device_kind=device_kind,
+        virtual_devices=virtual,
+        hosts=hosts,
+        cpu_count=provenance.cpu_count(),
+        versions=provenance.versions(),
+        xla_flags=os.environ.get("XLA_FLAGS", ""),
+        job=job,
+    )
