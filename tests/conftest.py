@@ -11,5 +11,7 @@ from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_num_cpu_devices", 8)
 
-settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[*HealthCheck])
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[*HealthCheck]
+)
 settings.load_profile("seeded")

@@ -13,9 +13,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from pipeline.sweep.records import Leaf
 from pipeline.worker import layout
 from pipeline.worker.inputs import Inputs, is_key, to_host
-from pipeline.worker.trouble import NotApplicableError
 from pipeline.worker.outputs import Block, Output, named_leaves
 from pipeline.worker.program import Program
+from pipeline.worker.trouble import NotApplicableError
 from pipeline.worker.workload import Strategy
 
 

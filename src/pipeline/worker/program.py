@@ -14,8 +14,8 @@ from pipeline.hlo.targets import COMPILER_OPTIONS
 from pipeline.sweep.records import Leaf
 from pipeline.worker import layout
 from pipeline.worker.inputs import Inputs
-from pipeline.worker.trouble import NotApplicableError, first_line
 from pipeline.worker.outputs import Output, named_leaves, read_outputs
+from pipeline.worker.trouble import NotApplicableError, first_line
 from pipeline.worker.workload import Strategy
 
 # JAX raises plain ValueErrors for an uneven split of an output or inside shard_map.

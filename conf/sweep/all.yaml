@@ -1,0 +1,2 @@
+# All five questions.
+include: [data_parallel, scatter, uneven, assemble, loss]
