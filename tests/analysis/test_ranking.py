@@ -52,7 +52,7 @@ def test_many_identical_strategies_seldom_lose_a_member():
 def test_a_sure_but_small_difference_is_a_tie_unless_it_is_said_to_matter():
     points = [make_record(strategy="a", seconds=1, noise=0), make_record(strategy="b", seconds=1.03, noise=0)]
     assert rank(points, 0.05).outcome == "tie"
-    assert rank(points, 0.05).widest_gap == pytest.approx(1.03)
+    assert rank(points, 0.05).widest_gap([point["strategy"] for point in points]) == pytest.approx(1.03)
     assert strategies(rank(points, 0.01).best) == ["a"]
 
 

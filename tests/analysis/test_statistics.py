@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.analysis.statistics import MIN_BLOCKS, median_interval, spread, t_quantile, time_ratio
+from pipeline.analysis.statistics import MIN_BLOCKS, median_interval, t_quantile, time_ratio, unsteadiness
 from support.records import make_time, time_of
 
 BLOCKS = st.lists(st.lists(st.floats(0, 1e3), min_size=1, max_size=4), min_size=1, max_size=12)
@@ -79,4 +79,4 @@ def test_a_clock_that_reads_zero_breaks_nothing():
     zero = make_time(0.0)
     assert time_ratio(zero, zero).value == 1
     assert math.isfinite(time_ratio(make_time(), zero).high)
-    assert spread(zero) == 0
+    assert unsteadiness(zero) == 0

@@ -1,14 +1,16 @@
 import random
+import re
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline.analysis.phrases import TIMES, Grid
-from pipeline.analysis.verdict import verdict
-from support.records import make_record, make_results
+from pipeline.analysis.verdict import sweep_caveats, verdict
+from support.records import make_finding, make_record, make_results, time_of
 
 GIB = 2**30
+AXIS_WORDS = {"devices": r"on (.*?) devices", "processes": r"in (\d) process", "size": r"at sizes? (\d.*)"}
 
 
 def sentences(points, **overrides):
@@ -37,20 +39,54 @@ def planned(needs, limit=60 * GIB, **overrides):
 
 def test_a_winner_comes_with_its_margin():
     assert sentences(cell({"jit": 1e-3, "pmap": 2e-3})) == [
-        f"On 4 devices at size 1,024, jit is fastest (1 ms): "
-        f"pmap takes 2.00{TIMES} as long (95% interval 2.00 to 2.00)."
+        "Use jit on 4 devices at size 1,024: it is fastest (1 ms).",
+        f"pmap takes 2.00{TIMES} as long as the fastest (95% interval 2.00 to 2.00).",
     ]
 
 
 def test_a_tie_names_its_members_and_those_behind():
-    text = said(cell({"jit": 1, "shard_map": 1.025, "pmap": 3}))
-    assert f"jit and shard_map tie (any gap is under 3%); pmap takes 3.00{TIMES} as long" in text
-    assert "fastest" not in text
+    tie, behind = sentences(cell({"jit": 1, "shard_map": 1.025, "pmap": 3}))
+    assert tie == "Use jit or shard_map on 4 devices at size 1,024: they tie for fastest (1 s)."
+    assert behind.startswith(f"pmap takes 3.00{TIMES} as long")
+
+
+def test_a_loser_is_pointed_to_its_finding():
+    points = [*cell({"ops": 1}), *cell({"at_set": 9}, findings=[make_finding()])]
+    assert sentences(points)[1].endswith("; see full_gather.")
+
+
+def test_many_losers_share_a_sentence():
+    assert sentences(cell(dict(zip("abcdef", range(1, 7), strict=True))))[4:] == [
+        f"e and f take up to 6.00{TIMES} as long."
+    ]
+
+
+def test_unplaced_inputs_are_blamed_only_where_copies_were_seen_and_cost_time():
+    def pmaps(devices, seconds, *codes):
+        findings = [make_finding(code=code) for code in codes]
+        placed = cell({"jit": 1, "pmap": 2}, devices=devices)
+        return [*placed, *cell({"pmap_unplaced": seconds}, devices=devices, findings=findings)]
+
+    assert sentences([*pmaps(1, 2), *pmaps(2, 6, "transfer_per_call"), *pmaps(4, 8, "transfer_per_call")])[2:4] == [
+        "Unplaced inputs make pmap slow: pmap_unplaced copies them at every call, "
+        f"and takes 3.00 to 4.00{TIMES} as long as pmap on 2 and 4 devices.",
+        f"pmap takes 2.00{TIMES} as long as the fastest.",
+    ]
+    assert "Unplaced" not in said(pmaps(4, 8)) + said(pmaps(4, 2, "transfer_per_call"))
+
+
+def test_a_strategy_without_a_rival_wins_nothing():
+    assert sentences(cell({"jit": 1})) == [
+        "jit is correct on 4 devices at size 1,024 (1 s), with no rival to rank it against."
+    ]
+    assert "it is the only strategy left" in said([*cell({"jit": 1}), make_record(strategy="pmap", status="failed")])
+    assert "use" not in said([*cell({"jit": 1}), make_record(strategy="pmap", status="pending")])
+    assert "single" not in said([*cell({"single": 9}, devices=1), *cell({"jit": 1, "pmap": 2})])
 
 
 def test_the_configured_difference_decides():
     points = cell({"jit": 1, "pmap": 1.2})
-    assert "jit is fastest" in said(points)
+    assert "Use jit on" in said(points)
     assert "tie" in said(points, config={"min_difference": 0.25})
 
 
@@ -60,9 +96,10 @@ def test_a_wrong_strategy_is_named_first_and_never_advised():
         *curve({1: 1, 2: 0.5}, strategy="cheat"),
         make_record(strategy="cheat", seconds=0.1, status="wrong"),
     ]
-    first, advice, *_ = sentences(points)
-    assert first == "cheat gives a wrong result on 4 devices at size 1,024."
+    first, advice, *rest = sentences(points)
+    assert first == "cheat gives a wrong result on 4 devices."
     assert "leaving wrong strategies aside, use jit on 4 devices" in advice
+    assert "cheat" not in " ".join(rest)
 
 
 def test_points_that_took_no_part_are_accounted_for():
@@ -87,20 +124,23 @@ def test_too_few_samples_are_neither_a_win_nor_a_tie():
 
 def test_a_win_is_qualified_when_a_rival_has_too_few_samples():
     text = said([*cell({"jit": 1, "pmap": 2}), *cell({"slow": 100}, blocks=2)])
-    assert "jit is fastest among those with enough samples" in text
+    assert "it is fastest of those with enough samples" in text
     assert "too few samples to rank slow" in text
 
 
 def test_only_a_noisy_machine_is_called_noisy():
     assert "noisy" not in said(cell({"a": 1, "b": 1}, noise=0.03))
+    assert "noisy" not in said([*cell({"a": 1, "b": 1}), *cell({"c": 1}, noise=0.5)])
+    jittery = make_record(time=time_of([1, 2, 3] * 10, [3] * 10))
+    assert "noisy" not in said([jittery])
     text = said(cell({"a": 1, "b": 1}, noise=0.5))
     assert "The machine was noisy: at 2 of 2 points" in text
-    assert "cannot rule out a gap" in text
+    assert "the samples could hide a gap of" in text
 
 
 def test_flag_sets_compete_and_are_said_not_to_be_interleaved():
     text = said([*cell({"jit": 1}, xla_flags="fast"), *cell({"jit": 2}, xla_flags="base")])
-    assert "jit [fast] is fastest" in text
+    assert "Use jit [fast] on" in text
     assert "Sets of XLA flags ran in separate batches, not interleaved" in text
 
 
@@ -112,8 +152,9 @@ def test_strategies_that_did_not_take_turns_are_said_not_to_be_interleaved():
 
 def test_process_counts_are_separate_cells():
     text = said([*cell({"jit": 1, "pmap": 2}), *cell({"jit": 4, "pmap": 3}, processes=2)])
-    assert "On 4 devices in 1 process at size 1,024, jit is fastest" in text
-    assert "On 4 devices in 2 processes at size 1,024, pmap is fastest" in text
+    assert "On 4 devices in 1 process, use jit: it is fastest" in text
+    assert "On 4 devices in 2 processes, use pmap: it is fastest" in text
+    assert "process" not in said([*cell({"jit": 1, "pmap": 2}), *cell({"jit": 1, "pmap": 2}, processes=2)])
 
 
 def test_equal_outcomes_merge():
@@ -121,18 +162,35 @@ def test_equal_outcomes_merge():
         p for n in range(1, 11) for d in (2, 4) for p in cell({"a": 1, "b": 2 if n > 3 else 0.5}, size=n, devices=d)
     ]
     text = said(points)
-    assert "On 2 and 4 devices at sizes 4 to 10, a is fastest" in text
-    assert "On 2 and 4 devices at sizes 1 to 3, b is fastest" in text
+    assert "At sizes 4 to 10, use a: it is fastest" in text
+    assert "At sizes 1 to 3, use b: it is fastest" in text
 
 
 def test_a_range_never_spans_a_cell_with_another_outcome():
     points = [make_record(size=size) for size in range(1, 8)]
-    assert Grid(points).where(points[:3] + points[4:6]) == "on 4 devices at sizes 1 to 3, 5 and 6"
+    assert Grid(points).where(points[:3] + points[4:6]) == "at sizes 1 to 3, 5 and 6"
 
 
-def test_a_strategy_that_is_never_beaten_is_a_safe_choice():
+@given(
+    st.dictionaries(st.tuples(*[st.sampled_from([1, 2])] * 3), st.booleans(), min_size=1).filter(
+        lambda d: any(d.values())
+    )
+)
+def test_a_part_of_the_grid_is_named_exactly(chosen):
+    points = {cell: make_record(devices=2 * cell[0], processes=cell[1], size=cell[2]) for cell in chosen}
+    words = Grid(list(points.values())).where([points[cell] for cell in chosen if chosen[cell]])
+
+    def covers(clause, point):
+        named = {axis: re.search(pattern, clause) for axis, pattern in AXIS_WORDS.items()}
+        return all(not found or str(point[axis]) in found[1] for axis, found in named.items())
+
+    if "such as" not in words:
+        assert {cell: any(covers(c, point) for c in words.split(", and ")) for cell, point in points.items()} == chosen
+
+
+def test_a_strategy_that_is_never_beaten_is_the_one_choice():
     points = [*cell({"a": 1, "b": 1}), *cell({"a": 1, "b": 2}, size=8)]
-    assert sentences(points)[0] == "a is a safe choice: fastest or tied for fastest on 4 devices at every size."
+    assert sentences(points)[0] == "Use a on 4 devices at every size: it is fastest or tied for fastest."
 
 
 def test_a_thousand_points_with_random_outcomes_stay_a_few_sentences():
@@ -170,8 +228,10 @@ def test_weak_scaling_speaks_of_the_size_per_device():
 
 
 def test_virtual_devices_get_no_advice_on_their_number():
-    text = said(curve({1: 8, 2: 4, 4: 2}, environment={"virtual_devices": True}))
-    assert "tell nothing about scaling" in text
+    points = curve({1: 8, 2: 4, 4: 2}, environment={"virtual_devices": True})
+    text = said(points)
+    assert "say nothing about scaling" in sweep_caveats(make_results(points))[0]
+    assert sweep_caveats(make_results(points[:1])) == sweep_caveats(make_results(curve({1: 8, 2: 4}))) == []
     assert not any(claim in text for claim in ("use ", "speed-up", "pay"))
 
 

@@ -65,10 +65,11 @@ def test_bandwidth_gets_a_chart_and_no_ranks(tmp_path):
     assert "1 GB/s" in (tmp_path / "plots/loss-bandwidth.svg").read_text(encoding="utf-8")
 
 
-def test_virtual_devices_get_no_speedup(tmp_path):
+def test_virtual_devices_have_their_speedups_disowned(tmp_path):
     text = report(tmp_path, [make_record(devices=count, environment={"virtual_devices": True}) for count in (1, 2)])
-    assert "Speed-up" not in text
-    assert "this tells nothing about scaling" in text
+    above, table = text.split("<table")
+    assert "Speed-up" in table
+    assert all("nothing about scaling" in part for part in (*above.split("<figure", 1), table))
 
 
 @pytest.mark.parametrize("status", ["failed", "pending", "skipped"])

@@ -66,6 +66,7 @@ def test_the_link_leads_to_the_table_charts_verdict_and_report(ui):
         page.goto(ui.link)
         page.get_by_text("7 matching runs").wait_for()
         page.get_by_text("full_gather").wait_for()
+        names.nth(6).wait_for()
         assert names.all_inner_texts()[:5] == [
             "Verdict: example",
             "WRONG pmap 4d 1Ki",
@@ -99,6 +100,7 @@ def test_the_link_leads_to_the_table_charts_verdict_and_report(ui):
 
         page.goto(links["Problems"])
         page.get_by_text("1 matching run").wait_for()
+        names.first.wait_for()
         assert names.all_inner_texts() == ["WRONG pmap 4d 1Ki"]
         assert page.request.get(f"{home}ajax-api/3.0/mlflow/assistant/providers").status == 404
         assert not elsewhere

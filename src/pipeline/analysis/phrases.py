@@ -13,6 +13,8 @@ TIMES = "\N{MULTIPLICATION SIGN}"
 _MOST_CLAUSES = 3
 _MOST_RANGES = 4
 
+_Cell = tuple[int, int, int]  # devices, processes (0 if they follow from the devices) and size
+
 
 def number(value: float) -> str:
     """Three significant digits, trailing zeros kept, so that 1.00 does not read as exactly 1."""
@@ -105,16 +107,17 @@ class Grid:
         return f"at {'size' if len(sizes) == 1 else 'sizes'} {listed(parts)}{unit}"
 
     def where(self, points: Sequence[Record]) -> str:
-        """'on 2 and 4 devices at every size': exactly the cells of `points`, or else their number."""
+        """'on 2 and 4 devices': exactly the cells of `points`, or else their number. An axis left out is whole."""
         cells = {self._cell(point) for point in points}
-        if cells == self.cells and len(self.sizes) > 1 and len(self.counts) > 1:
-            return "at every size and device count"
-        places = grouped(sorted(cells), lambda cell: cell[:2])
-        alike = grouped(places, lambda place: (place[1], frozenset(cell[2] for cell in places[place])))
-        clauses = [
-            f"on {self._on_counts({devices for devices, _ in group}, processes)} {self.at_sizes(sizes)}"
-            for (processes, sizes), group in alike.items()
-        ]
+        if cells == self.cells:
+            if len(self.sizes) > 1 and len(self.counts) > 1:
+                return "at every size and device count"
+            return f"on {self._on_counts(set(self.counts), 0)} {self.at_sizes(self.sizes)}"
+        whole = set(self.sizes) - {size for _, _, size in self.cells - cells}
+        clauses = self._by_devices(cells)
+        if whole:
+            rest = self._by_devices({cell for cell in cells if cell[2] not in whole})
+            clauses = min([self.at_sizes(whole), *rest], clauses, key=lambda words: (len(words), len("".join(words))))
         if len(clauses) <= _MOST_CLAUSES:
             return ", and ".join(clauses)
         largest = max(points, key=lambda point: (self.size_of(point), point["devices"]))
@@ -124,7 +127,22 @@ class Grid:
         axes = "size, devices and processes" if self.processes_vary else "size and device count"
         return f"{counted(count, 'combination')} of {axes}"
 
-    def _cell(self, point: Record) -> tuple[int, int, int]:
+    def _by_devices(self, cells: set[_Cell]) -> list[str]:
+        absent = grouped(self.cells - cells, lambda cell: cell[0])
+        counts: dict[tuple[int, frozenset[int]], set[int]] = {}
+        for devices, present in grouped(sorted(cells), lambda cell: cell[0]).items():
+            others = absent.get(devices, [])
+            # Processes are named only where they tell a cell of these from one of the others.
+            telling = bool({cell[2] for cell in present} & {cell[2] for cell in others})
+            for processes in sorted({cell[1] for cell in present}) if telling else [0]:
+                sizes, missing = (frozenset(c[2] for c in side if processes in (0, c[1])) for side in (present, others))
+                counts.setdefault((processes, sizes if missing else frozenset()), set()).add(devices)
+        return [
+            f"on {self._on_counts(group, processes)}" + (f" {self.at_sizes(sizes)}" if sizes else "")
+            for (processes, sizes), group in counts.items()
+        ]
+
+    def _cell(self, point: Record) -> _Cell:
         return point["devices"], point["processes"] if self.processes_vary else 0, self.size_of(point)
 
     def _on_counts(self, counts: set[int], processes: int) -> str:

@@ -1,6 +1,6 @@
 """Questions about points that every analysis asks."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
 from pipeline.sweep.records import Record, Results, Time
@@ -26,6 +26,17 @@ def by_workload(records: Iterable[Record]) -> dict[str, list[Record]]:
 def contender(record: Record) -> str:
     """What competes within a cell: a strategy, under a named set of XLA flags if there is one."""
     return record["strategy"] if record["xla_flags"] is None else f"{record['strategy']} [{record['xla_flags']}]"
+
+
+def cell_of(record: Record) -> tuple[int, int, int]:
+    """Points of one workload compete when they share this."""
+    return record["size"], record["devices"], record["processes"]
+
+
+def never_wrong(records: Sequence[Record]) -> list[Record]:
+    """Of one workload's points. A strategy that is wrong somewhere is not advised anywhere."""
+    wrong = {contender(record) for record in records if record["status"] == "wrong"}
+    return [record for record in records if contender(record) not in wrong]
 
 
 def eligible(records: Iterable[Record]) -> list[Record]:

@@ -1,11 +1,20 @@
 """Which strategy is fastest among points that differ only in strategy and XLA flags."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from pipeline.analysis.points import by_workload, different_operations, eligible, fastest, grouped, time_of
+from pipeline.analysis.points import (
+    by_workload,
+    cell_of,
+    contender,
+    different_operations,
+    eligible,
+    fastest,
+    grouped,
+    time_of,
+)
 from pipeline.analysis.statistics import ERROR_RATE, Ratio, has_interval, time_ratio
 from pipeline.sweep.records import Record
 
@@ -38,13 +47,12 @@ class Ranking:
         """The winner, the members of the tie, or the only point; nobody with too few samples."""
         return [] if self.outcome == "too few samples" else [self.leader, *(rival.record for rival in self.tied)]
 
-    @property
-    def widest_gap(self) -> float:
-        """The largest ratio between two members of the tie that their intervals allow."""
-        ends = [(1.0, 1.0), *((rival.ratio.low or 1.0, rival.ratio.high or 1.0) for rival in self.tied)]
-        lowest = sorted(range(len(ends)), key=lambda index: ends[index][0])[:2]
-        gaps = (high / ends[other][0] for index, (_, high) in enumerate(ends) for other in lowest if other != index)
-        return max(gaps, default=1.0)
+    def widest_gap(self, names: Collection[str]) -> float:
+        """How many times slower than another member of the tie the intervals allow one of `names` to be."""
+        ends = {contender(self.leader): (1.0, 1.0)}
+        ends |= {contender(rival.record): (rival.ratio.low or 1.0, rival.ratio.high or 1.0) for rival in self.tied}
+        lowest = sorted(ends, key=lambda name: ends[name][0])[:2]
+        return max((ends[name][1] / ends[other][0] for name in names for other in lowest if other != name), default=1.0)
 
 
 def rankings(records: Iterable[Record], min_difference: float) -> list[Ranking]:
@@ -53,7 +61,7 @@ def rankings(records: Iterable[Record], min_difference: float) -> list[Ranking]:
         rank(cell, min_difference)
         for points in by_workload(records).values()
         if not different_operations(points)
-        for cell in grouped(eligible(points), lambda r: (r["size"], r["devices"], r["processes"])).values()
+        for cell in grouped(eligible(points), cell_of).values()
     ]
 
 

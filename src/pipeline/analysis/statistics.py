@@ -87,10 +87,13 @@ def has_interval(time: Time) -> bool:
     return time["ci_low_s"] is not None and time["ci_high_s"] is not None
 
 
-def spread(time: Time) -> float:
-    """The width of the middle half of the samples, as a share of their median."""
-    ordered = sorted(time["samples_s"]) or [time["median_s"]]
-    return (_quantile(ordered, 0.75) - _quantile(ordered, 0.25)) / max(time["median_s"], _SHORTEST_S)
+def unsteadiness(time: Time) -> float:
+    """How much longer a slow block takes than a quick one: the upper quartile of their medians over the lower, less 1.
+
+    Calls that jitter within a block average out, and many programs do that on the quietest machine.
+    """
+    ordered = sorted(_log_block_medians(time))
+    return math.expm1(_quantile(ordered, 0.75) - _quantile(ordered, 0.25))
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """A sweep's results in the terminal: the table, what went wrong, the findings and the verdict."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +10,8 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from pipeline.analysis.digest import distinct_findings
-from pipeline.analysis.verdict import verdict
+from pipeline.analysis.points import nominal_size
+from pipeline.analysis.verdict import sweep_caveats, verdict
 from pipeline.cli.terminal import console, say, shown
 from pipeline.sweep.records import Record, Results, fits, needed_bytes, sent_bytes
 from pipeline.wording import counted, format_bytes, format_rate, format_seconds, listed, printable
@@ -37,7 +39,8 @@ def _interval(record: Record) -> str | None:
     time = record["time"]
     if not time or time["ci_low_s"] is None or time["ci_high_s"] is None or not time["median_s"]:
         return None
-    return f"-{1 - time['ci_low_s'] / time['median_s']:.0%} +{time['ci_high_s'] / time['median_s'] - 1:.0%}"
+    below, above = (math.ceil(abs(end / time["median_s"] - 1) * 100) for end in (time["ci_low_s"], time["ci_high_s"]))
+    return f"-{below}% +{above}%"
 
 
 def _sent(record: Record) -> str | None:
@@ -54,6 +57,7 @@ _COLUMNS = (
     _Column("strategy", lambda r: r["strategy"], left=True),
     _Column("flags", lambda r: r["xla_flags"], left=True),
     _Column("size", lambda r: f"{r['size']:,}"),
+    _Column("size/device", lambda r: f"{nominal_size(r):,}" if r["scaling"] == "weak" else None),
     _Column("devices", lambda r: str(r["devices"])),
     _Column("procs", lambda r: str(r["processes"])),
     _Column("status", _status, left=True),
@@ -68,12 +72,12 @@ _COLUMNS = (
 
 
 def show_table(results: Results) -> None:
-    """One line for each point, however narrow the terminal. A column with nothing in it is left out."""
+    """One line for each point, however narrow the terminal. A column that says nothing is left out."""
     records = results["points"]
     cells = {column: [column.cell(record) for record in records] for column in _COLUMNS}
     rows = [Text() for _ in range(len(records) + 1)]
     for column, values in cells.items():
-        if not any(values):
+        if not any(values) or (column.title == "procs" and set(values) == {"1"}):
             continue
         blank = "" if column.title == "findings" else "-"
         texts = [column.title, *(printable(value or blank).replace("\n", "\\n") for value in values)]
@@ -133,6 +137,9 @@ def show_verdict(results: Results) -> None:
         say(workload, "bold")
         for sentence in sentences:
             say(sentence, indent=2)
+    for sentence in sweep_caveats(results):
+        say()
+        say(sentence)
 
 
 def _named(record: Record) -> str:

@@ -198,7 +198,7 @@ def _limit(family: list[Record]) -> Guide | None:
 
 
 def _virtual(points: list[Record], subject: str) -> list[str]:
-    return [f"Virtual devices share the CPU's cores, so this tells nothing about {subject}."] * on_virtual_devices(
+    return [f"Virtual devices share the CPU's cores, so this says nothing about {subject}."] * on_virtual_devices(
         points
     )
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from pipeline.analysis.phrases import factor, interval, percent, percent_interval
-from pipeline.analysis.points import contender, device_kinds, on_virtual_devices
+from pipeline.analysis.points import cell_of, contender, device_kinds
 from pipeline.analysis.ranking import rankings
 from pipeline.analysis.scaling import scaling_series
 from pipeline.sweep.records import Record, fits, needed_bytes, sent_bytes
@@ -31,7 +31,7 @@ class Listing:
 def listing(points: Sequence[Record], min_difference: float) -> Listing:
     """Rows by size and devices, fastest first. Columns that would be empty are left out."""
     standings, best = _standings(points, min_difference)
-    series = [] if on_virtual_devices(points) or len(device_kinds(points)) > 1 else scaling_series(points)
+    series = [] if len(device_kinds(points)) > 1 else scaling_series(points)
     speedups, efficiencies = {}, {}
     for step, base in ((step, one.base) for one in series for step in one.steps):
         name, speedup, efficiency = step.record["id"], step.speedup, step.efficiency
@@ -50,7 +50,9 @@ def listing(points: Sequence[Record], min_difference: float) -> Listing:
         "Fits": lambda point: {True: "yes", False: "no", None: ""}[fits(point)],
         "Sent per call": _sent,
     }
-    ordered = sorted(points, key=lambda p: (*_cell(p), p["status"] != "ok", p["time"]["median_s"] if p["time"] else 0))
+    ordered = sorted(
+        points, key=lambda p: (*cell_of(p), p["status"] != "ok", p["time"]["median_s"] if p["time"] else 0)
+    )
     texts = {heading: [describe(point) for point in ordered] for heading, describe in columns.items()}
     headings = [heading for heading, column in texts.items() if any(column)]
     rows = [
@@ -58,7 +60,7 @@ def listing(points: Sequence[Record], min_difference: float) -> Listing:
             point,
             contender(point),
             best=point["id"] in best,
-            starts_cell=index == 0 or _cell(point) != _cell(ordered[index - 1]),
+            starts_cell=index == 0 or cell_of(point) != cell_of(ordered[index - 1]),
             fits=fits(point),
             cells=[_value_and_interval(texts[heading][index]) for heading in headings],
         )
@@ -70,10 +72,6 @@ def listing(points: Sequence[Record], min_difference: float) -> Listing:
 def _value_and_interval(text: str) -> tuple[str, str]:
     value, bracket, rest = text.partition(" (")
     return value, bracket.lstrip() + rest
-
-
-def _cell(point: Record) -> tuple[int, int, int]:
-    return point["size"], point["devices"], point["processes"]
 
 
 def _standings(points: Sequence[Record], min_difference: float) -> tuple[dict[str, str], set[str]]:

@@ -13,7 +13,7 @@ from markupsafe import Markup
 from pipeline.analysis.digest import distinct_findings
 from pipeline.analysis.phrases import on_devices, some
 from pipeline.analysis.points import by_workload, contender, grouped, min_difference
-from pipeline.analysis.verdict import verdict
+from pipeline.analysis.verdict import sweep_caveats, verdict
 from pipeline.report.charts import workload_charts
 from pipeline.report.colours import Style, strategy_styles
 from pipeline.report.drawing import svg_of
@@ -61,6 +61,7 @@ def write_report(results: Results, folder: Path) -> None:
         statuses=Counter(point["status"] for point in points),
         too_large=sum(fits(point) is False for point in points),
         sections=sections,
+        caveats=sweep_caveats(results),
         problems=_problems(points),
         findings=distinct_findings(points),
         styles=styles,

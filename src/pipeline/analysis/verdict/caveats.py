@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from pipeline.analysis.phrases import Grid, percent, some
 from pipeline.analysis.points import (
+    cell_of,
     contender,
     device_kinds,
     different_operations,
@@ -13,13 +14,12 @@ from pipeline.analysis.points import (
     time_of,
 )
 from pipeline.analysis.scaling import scaling_series
-from pipeline.analysis.statistics import has_interval, spread
+from pipeline.analysis.statistics import has_interval, unsteadiness
 from pipeline.sweep.records import Record
 from pipeline.wording import counted
 
-# A point is noisy above this spread, and a machine when this share of a workload's points are.
-NOISY_SPREAD = 0.2
-NOISY_SHARE = 0.25
+# A machine is noisy when most of a workload's points are more unsteady than this.
+NOISY_ABOVE = 0.2
 
 
 def wrong_sentences(points: Sequence[Record]) -> list[str]:
@@ -27,9 +27,10 @@ def wrong_sentences(points: Sequence[Record]) -> list[str]:
     if not wrong:
         return []
     by_name = grouped(wrong, contender)
-    if len(by_name) == 1:
-        return [f"{contender(wrong[0])} gives a wrong result {Grid(points).where(wrong)}."]
-    return [f"{some(by_name)} give wrong results, at {counted(len(wrong), 'point')} in all."]
+    subject = f"{some(by_name)} {'gives a wrong result' if len(by_name) == 1 else 'give wrong results'}"
+    if len({frozenset(map(cell_of, group)) for group in by_name.values()}) == 1:
+        return [f"{subject} {Grid(points).where(wrong)}."]
+    return [f"{subject}, at {counted(len(wrong), 'point')} in all."]
 
 
 def unfinished_sentences(points: Sequence[Record]) -> list[str]:
@@ -48,25 +49,27 @@ def unfinished_sentences(points: Sequence[Record]) -> list[str]:
     return [f"Left out: {'; '.join(parts)}."] if parts else []
 
 
+def virtual_sentences(points: Sequence[Record]) -> list[str]:
+    if not on_virtual_devices(point for point in points if point["time"] and point["devices"] > 1):
+        return []
+    links = " or real interconnects" if different_operations(points) else ""
+    return [f"The devices are virtual and share the CPU's cores, so these times say nothing about scaling{links}."]
+
+
 def measurement_caveats(points: Sequence[Record]) -> list[str]:
     timed = eligible(points)
     sentences = [*_smaller_checks(timed), *_noise(timed)]
     kinds, apart = device_kinds(timed), []
     if different_operations(points) and not all(has_interval(time_of(point)) for point in timed):
         sentences.append("Some of these figures rest on too few samples for an interval; raise timing.samples.")
-    if on_virtual_devices(timed) and any(point["devices"] > 1 for point in timed):
-        subject = "real interconnects or scaling" if different_operations(points) else "scaling"
-        sentences.append(
-            f"The devices are virtual and share the CPU's cores, so these times tell nothing about {subject}."
-        )
-    elif len(kinds) > 1:
+    if len(kinds) > 1:
         sentences.append(
             f"Points ran on different hardware ({some(kinds)}), so batches may not be comparable "
             "and no device count is advised."
         )
-    elif scaling_series(points):
+    elif not on_virtual_devices(timed) and scaling_series(points):
         apart.append("Device counts")
-    cells = grouped(timed, lambda point: (point["size"], point["devices"], point["processes"])).values()
+    cells = grouped(timed, cell_of).values()
     if any(len({point["xla_flags"] for point in cell}) > 1 for cell in cells):
         apart.append("sets of XLA flags" if apart else "Sets of XLA flags")
     if any(_timed_apart(cell) for cell in cells) and not different_operations(points):
@@ -90,11 +93,10 @@ def _smaller_checks(timed: list[Record]) -> list[str]:
 
 
 def _noise(timed: list[Record]) -> list[str]:
-    noisy = [width for point in timed if (width := spread(time_of(point))) > NOISY_SPREAD]
-    if not noisy or len(noisy) < NOISY_SHARE * len(timed):
+    noisy = sum(has_interval(time_of(point)) and unsteadiness(time_of(point)) > NOISY_ABOVE for point in timed)
+    if 2 * noisy <= len(timed):
         return []
     return [
-        f"The machine was noisy: at {len(noisy):,} of {counted(len(timed), 'point')} the middle half of the samples "
-        f"spans over {percent(NOISY_SPREAD)} of the median. A quieter machine or more timing.samples would show "
-        "smaller differences."
+        f"The machine was noisy: at {noisy:,} of {counted(len(timed), 'point')}, times moved by over "
+        f"{percent(NOISY_ABOVE)} from round to round."
     ]

@@ -3,7 +3,16 @@
 from collections.abc import Sequence
 
 from pipeline.analysis.phrases import capitalised, factor, interval, on_devices, percent, percent_interval, ranges, some
-from pipeline.analysis.points import contender, device_kinds, eligible, grouped, on_virtual_devices, time_of
+from pipeline.analysis.points import (
+    cell_of,
+    contender,
+    device_kinds,
+    eligible,
+    grouped,
+    never_wrong,
+    on_virtual_devices,
+    time_of,
+)
 from pipeline.analysis.ranking import rank
 from pipeline.analysis.scaling import Payoff, Series, Step, payoff, scaling_series
 from pipeline.analysis.statistics import has_interval
@@ -18,10 +27,8 @@ def scaling_sentences(points: Sequence[Record], min_difference: float) -> list[s
     """Advice for the largest size, and a summary of the others. None where the devices cannot support any."""
     if on_virtual_devices(eligible(points)) or len(device_kinds(eligible(points))) > 1:
         return []
-    # A strategy that is wrong somewhere is not advised anywhere.
-    wrong = {contender(point) for point in points if point["status"] == "wrong"}
-    trusted = [point for point in points if contender(point) not in wrong]
-    aside = ", leaving wrong strategies aside" if any(contender(p) in wrong for p in eligible(points)) else ""
+    trusted = never_wrong(points)
+    aside = ", leaving wrong strategies aside" if len(eligible(trusted)) < len(eligible(points)) else ""
     sentences = []
     for family in grouped(scaling_series(trusted), lambda series: series.mode).values():
         *smaller, largest = family
@@ -37,7 +44,7 @@ def _advice(series: Series, min_difference: float) -> str:
     last = paid.last.record
     if paid.gain is not None and paid.gain.low is None and last is series.base:
         return "there are too few samples to say how many devices pay"
-    cell = [step.record for step in series.steps if _same_place(step.record, last)]
+    cell = [step.record for step in series.steps if cell_of(step.record) == cell_of(last)]
     ranking = rank(cell, min_difference)
     names = sorted(map(contender, ranking.best))
     # With a wide tie, or no ranking, the device count is all the advice there is.
@@ -46,10 +53,6 @@ def _advice(series: Series, min_difference: float) -> str:
     if last is not series.base:
         advice += f": {_speedup(paid.last, series)}"
     return f"{advice}. {_further(paid, series)}"
-
-
-def _same_place(record: Record, other: Record) -> bool:
-    return (record["devices"], record["processes"]) == (other["devices"], other["processes"])
 
 
 def _speedup(step: Step, series: Series) -> str:
@@ -68,6 +71,8 @@ def _further(paid: Payoff, series: Series) -> str:
     result = f"{more} give {factor(paid.gain.value)} {measure}{interval(paid.gain)}"
     if not paid.certain:
         return f"Whether more devices pay is unclear: {result}"
+    if paid.last.record is series.base:
+        return f"Adding devices does not pay: at best, {result}"
     return f"Adding devices stops paying at {paid.last.record['devices']:,}: at best, {result}"
 
 

@@ -1,92 +1,99 @@
-"""Sentences about winners and ties, one for all the cells that share an outcome."""
+"""Sentences that say which strategy to use: as few as cover the grid."""
 
 from collections import Counter
 from collections.abc import Sequence
 
-from pipeline.analysis.phrases import Grid, capitalised, factor_range, gap, interval, some
-from pipeline.analysis.points import contender, grouped, time_of
-from pipeline.analysis.ranking import Outcome, Ranking, Rival, rankings
+from pipeline.analysis.phrases import Grid, capitalised, gap, some
+from pipeline.analysis.points import cell_of, contender, eligible, grouped, never_wrong, time_of
+from pipeline.analysis.ranking import Ranking, rankings
 from pipeline.analysis.statistics import MIN_BLOCKS, has_interval
+from pipeline.analysis.verdict.losers import loser_sentences
 from pipeline.sweep.records import Record
-from pipeline.wording import format_seconds, listed
+from pipeline.wording import format_seconds
 
-_MOST_OUTCOMES = 4
-_MOST_RIVALS = 4
-# A tie that leaves room for a larger ratio than this says more about the samples than about the strategies.
-_LOOSE_TIE = 1.25
+_MOST_CHOICES = 3
 
 
 def ranking_sentences(points: Sequence[Record], min_difference: float) -> list[str]:
-    grid = Grid(points)
+    grid, trusted = Grid(points), never_wrong(points)
     # People run the largest case, so its outcome comes first.
-    cells = sorted(rankings(points, min_difference), key=lambda r: (-r.leader["devices"], -r.leader["size"]))
-    decided = [ranking for ranking in cells if ranking.best]
-    groups = list(grouped(decided, _outcome).values())
-    varied = len(groups) > _MOST_OUTCOMES
-    shown = groups[: _MOST_OUTCOMES // 2] if varied else groups
-    return [
-        *([_tally(decided, grid)] if varied else _safe_choice(groups, points, grid)),
-        *(f"{capitalised(grid.where([r.leader for r in group]))}, {_result(group)}." for group in shown),
-        *_too_few_samples(cells, grid),
-    ]
+    cells = sorted(rankings(trusted, min_difference), key=lambda r: (-r.leader["devices"], -r.leader["size"]))
+    contested = [ranking for ranking in cells if ranking.outcome in ("winner", "tie")]
+    choices = _cover(contested)
+    among = " of those that are never wrong" if len(eligible(trusted)) < len(eligible(points)) else ""
+    if len(choices) > _MOST_CHOICES:
+        names, group = choices[0]
+        decided = [_choice(names, group[:1], grid, among, min_difference), _tally(contested, grid)]
+    else:
+        decided = [_choice(names, group, grid, among, min_difference) for names, group in choices]
+        decided += loser_sentences(contested, points, min_difference)
+    return [*decided, *_unopposed(cells, points, grid), *_too_few_samples(cells, grid)]
 
 
-def _outcome(ranking: Ranking) -> tuple[Outcome, tuple[str, ...], bool]:
-    return ranking.outcome, tuple(sorted(map(contender, ranking.best))), bool(ranking.unranked)
+def _best(ranking: Ranking) -> set[str]:
+    return set(map(contender, ranking.best))
 
 
-def _safe_choice(groups: list[list[Ranking]], points: Sequence[Record], grid: Grid) -> list[str]:
-    """Where outcomes vary, the strategies that are among the best in all of them."""
-    if sum(group[0].outcome != "unopposed" for group in groups) < 2:
-        return []
-    unsound = {contender(point) for point in points if point["status"] in ("wrong", "failed")}
-    for scope in (groups, [[r for r in group if r.leader["devices"] > 1] for group in groups]):
-        best = [set(map(contender, group[0].best)) for group in scope if group]
-        names = sorted(set.intersection(*best) - unsound) if len(best) > 1 else []
-        cells = [ranking for group in scope for ranking in group]
-        if names and not any(ranking.unranked for ranking in cells):
-            subject = f"{some(names)} {'is a safe choice' if len(names) == 1 else 'are safe choices'}"
-            return [f"{subject}: fastest or tied for fastest {grid.where([r.leader for r in cells])}."]
-    return []
+def _cover(cells: list[Ranking]) -> list[tuple[list[str], list[Ranking]]]:
+    """Strategies, with the cells where none of them is beaten. Each takes the first cell left, and most others."""
+    choices = []
+    while cells:
+        reach = Counter(name for ranking in cells for name in _best(ranking))
+        first = max(sorted(cells[0].best, key=contender), key=lambda record: reach[contender(record)])
+        group = [ranking for ranking in cells if contender(first) in _best(ranking)]
+        choices.append((sorted(set.intersection(*map(_best, group))), group))
+        cells = [ranking for ranking in cells if contender(first) not in _best(ranking)]
+    return choices
 
 
-def _result(group: list[Ranking]) -> str:
-    first = group[0]
-    names = some(sorted(map(contender, first.best)))
-    median = f" ({format_seconds(time_of(first.leader)['median_s'])})" if len(group) == 1 else ""
-    among = " among those with enough samples" if first.unranked else ""
-    behind = _behind([rival for ranking in group for rival in ranking.behind])
-    if first.outcome == "unopposed":
-        return f"{names}{median} is the only strategy that ran and passed the check"
-    if first.outcome == "winner":
-        return f"{names} is fastest{among}{median}: {behind}"
-    widest = max(ranking.widest_gap for ranking in group)
-    doubt = "any gap is under" if widest <= _LOOSE_TIE else "the samples cannot rule out a gap of"
-    return f"{names} tie{among} ({doubt} {gap(widest)})" + (f"; {behind}" if behind else "")
-
-
-def _behind(rivals: list[Rival]) -> str:
-    by_name = grouped(sorted(rivals, key=lambda rival: rival.ratio.value), lambda rival: contender(rival.record))
-    named = list(by_name) if len(by_name) <= _MOST_RIVALS else list(by_name)[: _MOST_RIVALS - 1]
-    parts: list[str] = []
-    for name in named:
-        ratios = [rival.ratio for rival in by_name[name]]
-        amount = factor_range([ratio.value for ratio in ratios])
-        if parts:
-            parts.append(f"{name} {amount}")
-        else:
-            sure = interval(ratios[0]) if len(ratios) == 1 else " (each gap holds at 95% confidence)"
-            parts.append(f"{name} takes {amount} as long{sure}")
-    if others := [rival.ratio.value for name in list(by_name)[len(named) :] for rival in by_name[name]]:
-        parts.append(f"{len(by_name) - len(named):,} others {factor_range(others)}")
-    return listed(parts)
+def _choice(names: list[str], group: list[Ranking], grid: Grid, among: str, min_difference: float) -> str:
+    if any(ranking.unranked for ranking in group):
+        among += " and have enough samples" if among else " of those with enough samples"
+    if len(names) > 1:
+        standing = "they tie for fastest"
+    elif all(ranking.tied for ranking in group):
+        standing = "it ties for fastest"
+    else:
+        standing = "it is fastest or tied for fastest" if any(ranking.tied for ranking in group) else "it is fastest"
+    median = f" ({format_seconds(time_of(group[0].leader)['median_s'])})" if len(group) == 1 else ""
+    widest = max(ranking.widest_gap(names) for ranking in group)
+    # A tie is a difference that was not shown, which is less than one shown to be small.
+    doubt = f", though the samples could hide a gap of {gap(widest)}" if widest > 1 + min_difference else ""
+    where = grid.where([ranking.leader for ranking in group])
+    choice = some(names, conjunction="or")
+    # Part of the grid is a condition, and must not read as advice on the device count.
+    advice = f"Use {choice} {where}" if len(group) == len(grid.cells) else f"{capitalised(where)}, use {choice}"
+    return f"{advice}: {standing}{among}{median}{doubt}."
 
 
 def _tally(cells: list[Ranking], grid: Grid) -> str:
-    tally = Counter(contender(record) for ranking in cells for record in ranking.best)
+    tally = Counter(name for ranking in cells for name in _best(ranking))
     (name, count), *others = sorted(tally.items(), key=lambda item: (-item[1], item[0]))
     parts = [f"{name} is fastest or tied in {count:,}", *(f"{name} in {count:,}" for name, count in others)]
-    return f"Outcomes vary: of {grid.combinations(len(cells))}, {some(parts, 5)}. The report ranks each."
+    return f"The best strategy varies: of {grid.combinations(len(cells))}, {some(parts, 5)}. The report ranks each."
+
+
+def _unopposed(cells: list[Ranking], points: Sequence[Record], grid: Grid) -> list[str]:
+    alone = [ranking.leader for ranking in cells if ranking.outcome == "unopposed"]
+    entrants = grouped(points, cell_of)
+    beaten = {
+        point["id"]
+        for point in alone
+        if len(rivals := entrants[cell_of(point)]) > 1
+        and all(r["status"] not in ("pending", "unchecked") for r in rivals)
+    }
+    if len(alone) < len(cells):  # `single` is usually there as a base, and meant to have no rival
+        alone = [point for point in alone if point["id"] in beaten or point["strategy"] != "single"]
+    sentences = []
+    for (name, survivor), group in grouped(alone, lambda point: (contender(point), point["id"] in beaten)).items():
+        where = grid.where(group)
+        median = f" ({format_seconds(time_of(group[0])['median_s'])})" if len(group) == 1 else ""
+        sentences.append(
+            f"{capitalised(where)}, use {name}: it is the only strategy left{median}."
+            if survivor
+            else f"{name} is correct {where}{median}, with no rival to rank it against."
+        )
+    return sentences[:_MOST_CHOICES]
 
 
 def _too_few_samples(cells: list[Ranking], grid: Grid) -> list[str]:
@@ -96,7 +103,4 @@ def _too_few_samples(cells: list[Ranking], grid: Grid) -> list[str]:
     members = [record for ranking in short for record in (ranking.leader, *(r.record for r in ranking.unranked))]
     names = sorted({contender(record) for record in members if not has_interval(time_of(record))})
     where = capitalised(grid.where([ranking.leader for ranking in short]))
-    return [
-        f"{where}, there are too few samples to rank {some(names)}: that takes {MIN_BLOCKS} rounds, "
-        "so raise timing.samples."
-    ]
+    return [f"{where}, there are too few samples to rank {some(names)}: set timing.samples to {MIN_BLOCKS} or more."]

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from pipeline.analysis.verdict import verdict
+from pipeline.analysis.verdict import sweep_caveats, verdict
 from pipeline.report.tracking import markdown
 from pipeline.report.tracking.layout import Layout
 from pipeline.report.tracking.points import problem_of
@@ -49,7 +49,7 @@ def parent_description(
     for workload, sentences in verdict(results).items():
         label = f"**{markdown.text(workload)}:** "
         paragraphs += [label * (index == 0) + markdown.text(sentence) for index, sentence in enumerate(sentences)]
-    return {DESCRIPTION: markdown.description(paragraphs)}
+    return {DESCRIPTION: markdown.description([*paragraphs, *sweep_caveats(results)])}
 
 
 def parent_artifacts(folder: Path, uri: str) -> dict[str, bytes | Path]:
