@@ -2,18 +2,8 @@
 timing:
   budget_s: 0.2
 grids:
-  - workload: loss
-    strategy: [single, jit, pmap, pmap_unplaced]
-    devices: [1, 2, 4]
-    size: [10k, 100k]
-    exclude: {devices: 1, strategy: [jit, pmap, pmap_unplaced]}
-  - workload: data_parallel
-    strategy: [single, jit, shard_map]
-    devices: [1, 4]
-    size: 1Ki
-    exclude: {devices: 1, strategy: [jit, shard_map]}
-  - workload: loss
-    strategy: [jit, shard_map]
-    devices: 4
-    processes: 2
-    size: 100k
+  - {workload: loss, strategy: single, devices: 1, size: [10k, 100k]}
+  - {workload: loss, strategy: [jit, pmap, pmap_unplaced], devices: [2, 4], size: [10k, 100k]}
+  - {workload: loss, strategy: [jit, shard_map], devices: 4, processes: 2, size: 100k}
+  - {workload: data_parallel, strategy: single, devices: 1, size: 1Ki}
+  - {workload: data_parallel, strategy: [jit, shard_map], devices: 4, size: 1Ki}

@@ -1,16 +1,34 @@
 """Sorting the command line into a verb, flags, folders and `key=value` overrides."""
 
+import difflib
+import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pipeline import resources
 from pipeline.errors import UsageError
 from pipeline.wording import suggestion
 
 VERBS = ("run", "plan", "list", "status", "resume", "cancel", "collect", "compare", "ui")
 _TAKE_FOLDERS = VERBS[3:]
-_FLAGS = ("--help", "--version", "--multirun", "--cfg", "--resolve", "--config-dir")
-_SHORT = {"-h": "--help", "-m": "--multirun", "-c": "--cfg", "-cd": "--config-dir"}
+_WITH_VALUE = ("--cfg", "--config-dir", "--config-path", "--config-name")
+_FLAGS = ("--help", "--version", "--multirun", "--run", "--resolve", *_WITH_VALUE)
+_SHORT = {
+    "-h": "--help",
+    "-m": "--multirun",
+    "-r": "--run",
+    "-c": "--cfg",
+    "-cd": "--config-dir",
+    "-cp": "--config-path",
+    "-cn": "--config-name",
+}
+_INSTEAD = {
+    **dict.fromkeys(("--dry-run", "--dryrun", "-n"), "use the verb `plan`, or --cfg job."),
+    **dict.fromkeys(("--info", "-i", "--package", "-p"), "--cfg job prints the config."),
+}
+_DASHES = "\N{EN DASH}\N{EM DASH}\N{MINUS SIGN}"  # what a word processor makes of - and --
 
 HELP = """\
 Shardsweep runs a JAX function over device counts, sizes and sharding strategies, and tells for each point
@@ -44,8 +62,9 @@ keys (docs/config.md has them all)
   cluster=local|slurm|FILE   target=cpu|a100|h100|h200|b200|FILE
 
 flags
-  --cfg job [--resolve]   print the config and exit
-  --config-dir DIR        also look for sweep/, cluster/ and target/ files in DIR
+  --cfg job            print the config as it would run, and exit
+  --config-dir DIR     also look for sweep/, cluster/ and target/ files in DIR
+  --config-name NAME   a file of your own defaults, which sweeps and keys override
 
 exit status, the first that applies
   2 bad usage or config   1 a point is wrong, failed or does not fit   4 points are pending   3 MLflow was not reached
@@ -58,56 +77,123 @@ class Arguments:
     folders: list[Path] = field(default_factory=list)
     overrides: list[str] = field(default_factory=list)
     config_dirs: list[Path] = field(default_factory=list)
+    config_name: str | None = None
     flags: set[str] = field(default_factory=set)
 
 
 def parse_arguments(argv: Sequence[str]) -> Arguments:
     arguments, verb_given = Arguments(), False
-    words = list(argv)
+    words = [word for word in argv if word.strip() not in ("", "--")]
     while words:
         word = words.pop(0)
-        if word.startswith("-"):
+        if word.startswith(("-", *_DASHES)):
             _read_flag(word, words, arguments)
         elif not verb_given and word.lower() in (*VERBS, "help"):
             arguments.verb, verb_given = word.lower(), True
             arguments.flags |= {"--help"} if word.lower() == "help" else set()
-        elif arguments.verb in _TAKE_FOLDERS and ("=" not in word or Path(word).exists()):
-            arguments.folders.append(Path(word).expanduser())
-        elif "=" in word or word.startswith("~"):
+        elif arguments.verb in _TAKE_FOLDERS and _is_folder(word, words):
+            arguments.folders.append(_path(word))
+        elif "=" in word or re.fullmatch(r"~[^/]+", word) or (words and words[0].startswith("=")):
             arguments.overrides.append(_rejoined(word, words))
-        elif word.endswith((".py", ".yaml", ".yml")):
-            raise UsageError(
-                f"'{word}' needs a key; did you mean '{'workload' if word.endswith('.py') else '+sweep'}={word}'?"
-            )
-        elif verb_given or arguments.overrides:
-            raise UsageError(f"'{word}' is not of the form key=value; put quotes around a value with spaces.")
-        else:
-            raise UsageError(f"unknown verb '{word}'; {suggestion(word, VERBS)}")
+        elif not _asks_for_help(argv):
+            raise UsageError(_about_stray(word, arguments, verb_given))
+    if not _asks_for_help(argv):
+        _refuse_idle_flags(arguments)
     return arguments
 
 
+def _asks_for_help(argv: Sequence[str]) -> bool:
+    return any(word.lower() in ("help", "--help", "-h") for word in argv[:1]) or not {"--help", "-h"}.isdisjoint(argv)
+
+
+def _path(word: str) -> Path:
+    return Path(os.path.expanduser(word))  # noqa: PTH111 (Path's raises on an unknown user)
+
+
+def _is_folder(word: str, following: list[str]) -> bool:
+    keyed = re.match(r"[+~]*[\w.-]+=", word) or (following and following[0].startswith("="))
+    return not keyed or os.path.exists(word)  # noqa: PTH110 (Path's raises on a name that is too long)
+
+
 def _rejoined(override: str, following: list[str]) -> str:
-    """The shell cuts `devices=[1, 2, 4]` at its spaces."""
-    while override.endswith(",") and following and "=" not in following[0] and not following[0].startswith("-"):
-        override += following.pop(0)
+    """The shell cuts `devices = [1, 2, 4]` at its spaces."""
+    while following:
+        word = following[0]
+        is_value = "=" not in word and not word.startswith(("-", "~")) and word.lower() not in VERBS
+        unclosed = sum(map(override.count, "[({")) > sum(map(override.count, "])}"))
+        if unclosed and any(closer in later for later in following for closer in "])}"):
+            override += " " + following.pop(0)
+        elif word.startswith(("=", ",")) or (
+            is_value and (override[-1] == "," or override.find("=") == len(override) - 1)
+        ):
+            override += following.pop(0)
+        else:
+            break
     return override
 
 
+def _about_stray(word: str, arguments: Arguments, verb_given: bool) -> str:
+    name = word.lower().lstrip("+")
+    if arguments.verb == "list":
+        return f"list takes no '{word}'; it takes workload=FILE and --config-dir."
+    if name in VERBS:
+        return f"'{word}' is a second verb; give only one."
+    is_sweep = word.endswith((".yaml", ".yml")) or name in (path.stem for path in resources.CONF.glob("sweep/*"))
+    continues_a_list = "".join(arguments.overrides[-1:]).lstrip("+").startswith(("workload=", "sweep="))
+    if (is_sweep or word.endswith(".py")) and not continues_a_list:
+        return f"'{word}' needs a key; did you mean '{'+sweep' if is_sweep else 'workload'}={word}'?"
+    if arguments.overrides:
+        return f"'{word}' is not of the form key=value; part values with commas, and put quotes around one with spaces."
+    if verb_given:
+        return f"{arguments.verb} takes settings as key=value, not '{word}'; see --help."
+    return f"unknown verb '{word}'; {suggestion(word, VERBS)}"
+
+
 def _read_flag(word: str, following: list[str], arguments: Arguments) -> None:
-    name, has_value, value = word.partition("=")
-    name = _SHORT.get(name, name)
+    typed, has_value, value = word.partition("=")
+    if typed[0] in _DASHES:
+        raise UsageError(f"'{word}' starts with a typographic dash; type it again with - or --.")
+    name = _SHORT.get(typed.lower(), typed.lower().replace("_", "-"))
     if name not in _FLAGS:
-        hint = suggestion(name, _FLAGS)
-        keyed = f"settings are written without dashes, as {name.lstrip('-')}={value or 'VALUE'}."
-        raise UsageError(f"unknown flag '{name}'; {hint if hint.endswith('?') else keyed}")
+        raise UsageError(f"unknown flag '{typed}'; {_instead_of(name, value or next(iter(following), ''))}")
     arguments.flags.add(name)
-    if name not in ("--cfg", "--config-dir"):
+    if name not in _WITH_VALUE:
         return
     if not has_value:
-        value = following.pop(0) if following else ""
-    if name == "--cfg" and value not in ("job", "all"):
-        raise UsageError("--cfg needs the word 'job' after it.")
-    if name == "--config-dir":
-        if not value or not Path(value).expanduser().is_dir():
-            raise UsageError(f"--config-dir needs a folder, and '{value}' is none.")
-        arguments.config_dirs.append(Path(value).expanduser().resolve())
+        value = following.pop(0) if following and not following[0].startswith("-") else ""
+    if name == "--cfg":
+        if value.lower() not in ("job", "all"):
+            raise UsageError("--cfg needs the word 'job' after it.")
+    elif name == "--config-name":
+        if not value:
+            raise UsageError("--config-name needs the name of a YAML file after it.")
+        arguments.config_name = value
+    elif value and os.path.isdir(_path(value)):  # noqa: PTH112
+        arguments.config_dirs.append(_path(value).resolve())
+        if name == "--config-path":  # in Hydra, that folder's config.yaml takes the place of the program's
+            arguments.config_name = arguments.config_name or "config"
+    else:
+        raise UsageError(f"{name} needs a folder, and '{value}' is none.")
+
+
+def _instead_of(flag: str, value: str) -> str:
+    bare = flag.lstrip("-")
+    if flag in _INSTEAD:
+        return _INSTEAD[flag]
+    if bare in VERBS:
+        return f"did you mean the verb '{bare}'?"
+    if near := difflib.get_close_matches(flag, _FLAGS, n=1, cutoff=0.75):
+        return f"did you mean '{near[0]}'?"
+    if not flag.startswith("--") or not bare:
+        return "see --help."
+    shown = value if value and not value.startswith("-") and "=" not in value else "VALUE"
+    return f"settings are written without dashes, as {bare.replace('-', '_')}={shown}."
+
+
+def _refuse_idle_flags(arguments: Arguments) -> None:
+    """`resume DIR --cfg job` must not resume."""
+    if "--resolve" in arguments.flags and "--cfg" not in arguments.flags:
+        raise UsageError("--resolve goes with --cfg job; add that to print the config.")
+    for flag in sorted(arguments.flags.intersection(_WITH_VALUE)):
+        if arguments.verb in _TAKE_FOLDERS or (arguments.verb == "list" and flag == "--cfg"):
+            raise UsageError(f"{flag} is for `run` and `plan`, not for `{arguments.verb}`.")

@@ -9,6 +9,8 @@ from pipeline.cli.terminal import say
 from pipeline.errors import UsageError
 from pipeline.launch.inspection import inspect_workloads, parse, strategies_as_written
 from pipeline.sweep import catalogue
+from pipeline.sweep.overrides import parse_override
+from pipeline.sweep.yaml_files import read_text
 
 _IMPORT_TIMEOUT_S = 120
 
@@ -16,18 +18,19 @@ _IMPORT_TIMEOUT_S = 120
 def verb_list(arguments: Arguments) -> int:
     """`list workload=my.py` shows a user's own workloads in place of the built-in ones."""
     own = []
-    for override in arguments.overrides:
-        key, _, names = override.lstrip("+").partition("=")
-        if key != "workload":
-            raise UsageError(f"list takes no '{key}'; it takes workload=FILE and --config-dir.")
-        own += [catalogue.find_workload(name, [Path.cwd()]) for name in names.strip("[]").split(",")]
+    for setting in (setting for override in arguments.overrides for setting in parse_override(override)):
+        if setting.key != "workload":
+            raise UsageError(f"list takes no '{setting.key}'; it takes workload=FILE and --config-dir.")
+        names = catalogue.names_or_paths("workload", setting.value, setting.bases)
+        own += [catalogue.find_workload(name, setting.bases) for name in names]
+    modules = {path: parse(path) for path in own or catalogue.built_in_workloads().values()}
+    # Before anything is printed, since a user's file may be refused.
+    strategies = {path: (None if own else strategies_as_written(m)) or _inspected(path) for path, m in modules.items()}
     _show_files("Sweeps (+sweep=NAME)", "sweep", arguments)
     say("Workloads (workload=NAME), with their strategies", "bold")
-    for path in own or catalogue.built_in_workloads().values():
-        module = parse(path)
-        strategies = (None if own else strategies_as_written(module)) or _inspected(path)
+    for path, module in modules.items():
         say(f"{path.stem:15} {(ast.get_docstring(module) or '').partition(chr(10))[0]}", indent=2)
-        say(", ".join(strategies), "cyan", indent=18)
+        say(", ".join(strategies[path]), "cyan", indent=18)
     say()
     _show_files("Clusters (cluster=NAME)", "cluster", arguments)
     _show_files("Targets for plan (target=NAME)", "target", arguments)
@@ -41,8 +44,13 @@ def _inspected(path: Path) -> list[str]:
 
 def _show_files(title: str, group: str, arguments: Arguments) -> None:
     say(title, "bold")
-    for name, path in sorted(catalogue.config_files(group, arguments.config_dirs).items()):
-        lines = path.read_text("utf-8-sig", "replace").splitlines()
+    paths = catalogue.config_files(group, arguments.config_dirs)
+    for path in sorted(paths, key=lambda path: path.stem.lower()):
+        lines = read_text(path).splitlines()
         comments = [line[1:].strip() for line in lines if line.startswith("#") and "@package" not in line]
-        say(f"{name:15} {comments[0] if comments else ''}", indent=2)
+        first = next(other for other in paths if other.stem.lower() == path.stem.lower())
+        if first == path:
+            say(f"{path.stem:15} {comments[0] if comments else ''}".rstrip(), indent=2)
+        elif read_text(first) != read_text(path):
+            say(f"{path} has the same name; rename it, or give its path.", "yellow", indent=18)
     say()

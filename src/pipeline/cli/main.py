@@ -1,6 +1,7 @@
 """The command line. Each verb imports only what it needs, so that help and errors come at once."""
 
 import importlib
+import io
 import os
 import signal
 import sys
@@ -15,7 +16,8 @@ _MODULES = {"run": "start", "plan": "start", "list": "listing"}
 
 def main(argv: Sequence[str]) -> int:
     for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(errors="replace")  # type: ignore[union-attr]
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # as orderly as Ctrl-C
     try:
         arguments = parse_arguments(argv)

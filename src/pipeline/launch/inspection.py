@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -60,9 +61,12 @@ def _run(request: Path, log: Path, env: Mapping[str, str], timeout_s: float) -> 
 
 def parse(path: Path) -> ast.Module:
     try:
-        return ast.parse(path.read_bytes(), str(path))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # such as an invalid escape, which the job's log will show
+            return ast.parse(path.read_bytes(), str(path))
     except SyntaxError as error:
-        raise UsageError(f"{path.name}:{error.lineno} has a syntax error: {error.msg.rstrip('.')}.") from None
+        place = f"{path.name}:{error.lineno}" if error.lineno else path.name
+        raise UsageError(f"{place} has a syntax error: {error.msg.rstrip('.')}.") from None
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', error)}.") from None
 

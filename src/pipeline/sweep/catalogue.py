@@ -1,64 +1,121 @@
 """Finding a sweep, cluster, target or workload by its name or path."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from pipeline import resources
 from pipeline.errors import UsageError
+from pipeline.sweep import schema
 from pipeline.wording import suggestion
 
-_YAML = (".yaml", ".yml")
+YAML = (".yaml", ".yml")
 
 
-def config_files(group: str, config_dirs: Sequence[Path] = ()) -> dict[str, Path]:
-    """The group's files by name. A user's file that a built-in's name would hide is left to `find_config`."""
-    folders = [folder / group for folder in (*config_dirs, resources.CONF)]
-    return {path.stem: path for folder in folders for path in sorted(folder.glob("*")) if path.suffix in _YAML}
+def expanded(name: str) -> Path:
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises on an unknown user)
+
+
+def is_file(path: Path) -> bool:
+    return os.path.isfile(path)  # noqa: PTH113 (Path's raises on a name that is too long)
+
+
+def files_in(folder: Path, suffixes: Sequence[str] = YAML) -> list[Path]:
+    try:
+        return sorted(path for path in folder.iterdir() if path.suffix.lower() in suffixes and is_file(path))
+    except (OSError, ValueError):
+        return []
+
+
+def config_files(group: str, config_dirs: Sequence[Path] = ()) -> list[Path]:
+    """The built-in files of a group, then the user's."""
+    folders = dict.fromkeys(folder / group for folder in (resources.CONF, *config_dirs))
+    return [path for folder in folders for path in files_in(folder)]
 
 
 def built_in_workloads() -> dict[str, Path]:
     return {path.stem: path for path in sorted(resources.JOBS.glob("[!_]*.py"))}
 
 
-def find_config(group: str, name: str, config_dirs: Sequence[Path], base: Path) -> Path:
-    if name.lower().endswith(_YAML) or "/" in name:
-        return _existing(f"{group} file", name, _YAML, [base])
+def names_or_paths(key: str, value: object, bases: Sequence[Path]) -> list[str]:
+    """A path may hold commas and brackets, so text that names a file is not split."""
+    if isinstance(value, str) and any(is_file(base / expanded(value)) for base in bases):
+        return [value]
+    return schema.read_value(key, value, schema.names)
+
+
+def find_config(group: str, name: str, config_dirs: Sequence[Path], asker: Path | None = None) -> Path:
+    """`asker` is the file that names it, beside which it is looked for; else it was typed."""
+    base = asker.parent if asker else Path.cwd()
+    if base.is_relative_to(resources.CONF) and asker:
+        config_dirs = ()
     folders = [resources.CONF / group, *(folder / group for folder in config_dirs)]
-    if group == "sweep":
-        folders += [*config_dirs, base]
-    found = {
-        path.resolve(): None
-        for folder in folders
-        for path in folder.glob("*")
-        if path.suffix in _YAML and path.stem.lower() == name.lower()
-    }
+    if group == "sweep" and name.lower().endswith(".py"):
+        raise UsageError(f"a sweep is a YAML file; did you mean 'workload={name}'?")
+    if name.lower().endswith((*YAML, ".json")) or "/" in name:
+        bases = [base] if name.startswith(".") else [base, *folders[1:], *config_dirs]
+        return _existing(f"{group} file", name, YAML, bases, [path.stem for path in config_files(group)])
+    nearby = [*config_dirs, base]
+    found = _named(name, folders + (nearby if group == "sweep" else []), asker) or _named(name, nearby, asker)
     if not found:
-        raise UsageError(f"unknown {group} '{name}'; {suggestion(name, config_files(group, config_dirs))}")
+        if is_file(base / name):
+            return (base / name).resolve()
+        choices = [path.stem for path in config_files(group, config_dirs)]
+        hint = "add --config-dir conf." if _named(name, [base / "conf" / group]) else suggestion(name, choices)
+        raise UsageError(f"unknown {group} '{name}'; {hint}")
     first, *others = found
+    if is_built_in(first):
+        others = [other for other in others if other.read_bytes() != first.read_bytes()]
     if others:
-        hider = f"the built-in {group} '{first.stem}'" if first.is_relative_to(resources.CONF) else first
+        hider = f"the built-in {group} '{first.stem}'" if is_built_in(first) else first
         raise UsageError(f"{others[0]} is hidden by {hider}; rename it, or give the path of the one you mean.")
     return first
 
 
+def find_primary(name: str, config_dirs: Sequence[Path]) -> Path | None:
+    """The file of --config-name. None stands for our own config.yaml."""
+    if name.lower() in ("config", "config.yaml") and not _named("config", config_dirs):
+        return None
+    folders = [*config_dirs, Path.cwd(), *(folder / "sweep" for folder in (*config_dirs, resources.CONF))]
+    return _existing("config file", name, YAML, folders)
+
+
+def is_built_in(path: Path) -> bool:
+    return path.is_relative_to(resources.CONF)
+
+
 def find_workload(name: str, bases: Sequence[Path]) -> Path:
-    if name.lower().endswith(".py") or "/" in name:
-        return _existing("workload file", name, (".py",), bases)
     built_in = built_in_workloads()
     if name.lower() in built_in:
         return built_in[name.lower()]
-    own = [path.name for base in bases for path in base.glob("*.py")]
-    hint = suggestion(f"{name}.py", own) if f"{name}.py" in own else suggestion(name, built_in)
-    raise UsageError(f"unknown workload '{name}'; {hint}")
+    if "." not in name and "/" not in name and not any(is_file(base / f"{name}.py") for base in bases):
+        own = [path.name for base in bases for path in files_in(base, (".py",))]
+        near = suggestion(name, [*built_in, *own])
+        hint = near if near.endswith("?") else f"give the path of a .py file, or {suggestion(name, built_in)}"
+        raise UsageError(f"unknown workload '{name}'; {hint}")
+    path = _existing("workload file", name, (".py",), bases, built_in)
+    if path.suffix.lower() != ".py":
+        hint = f"did you mean '+sweep={name}'?" if path.suffix.lower() in YAML else "put the code in one."
+        raise UsageError(f"the workload {path} is not a .py file; {hint}")
+    return path
 
 
-def _existing(what: str, name: str, suffixes: Sequence[str], bases: Sequence[Path]) -> Path:
+def _named(name: str, folders: Sequence[Path], other_than: Path | None = None) -> list[Path]:
+    paths = (path.resolve() for folder in folders for path in files_in(folder) if path.stem.lower() == name.lower())
+    return [path for path in dict.fromkeys(paths) if path != other_than]
+
+
+def _existing(
+    what: str, name: str, suffixes: Sequence[str], bases: Sequence[Path], built_in: Collection[str] = ()
+) -> Path:
     for base in bases:
         for suffix in ("", *suffixes):
-            path = base / Path(name + suffix).expanduser()
-            if path.is_file():
+            if is_file(path := base / expanded(name + suffix)):
                 return path.resolve()
-    wanted = bases[0] / Path(name).expanduser()
-    neighbours = [path.name for path in wanted.parent.glob("*") if path.suffix in suffixes]
-    hint = suggestion(wanted.name, neighbours)
+    wanted = bases[0] / expanded(name)
+    if os.path.isdir(wanted):  # noqa: PTH112
+        raise UsageError(f"{wanted} is a folder; name the {what} in it.")
+    hint = suggestion(wanted.name, [path.name for path in files_in(wanted.parent, suffixes)])
+    if wanted.stem.lower() in built_in:
+        hint = f"did you mean the built-in '{wanted.stem.lower()}'?"
     raise UsageError(f"the {what} {wanted} does not exist" + (f"; {hint}" if hint.endswith("?") else "."))

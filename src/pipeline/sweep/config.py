@@ -1,12 +1,16 @@
 """The keys of a sweep and the values they take. Defaults are in `conf/`."""
 
+import contextlib
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
 from pipeline.sweep import schema
-from pipeline.sweep.quantities import parse_bytes, parse_count, parse_counts, split_items
+from pipeline.sweep.quantities import parse_bytes, parse_count, parse_counts
 from pipeline.sweep.schema import key, one_of, optional, text
+from pipeline.sweep.syntax import as_typed, split_words
 from pipeline.sweep.target import Target, parse_target
 from pipeline.wording import suggestion
 
@@ -32,46 +36,84 @@ _OUR_SBATCH_OPTIONS = frozenset(
 
 def finding_codes(value: object) -> list[str]:
     known = (*FINDING_CODES, "slower")
-    codes = [name.lower() for name in schema.names(value)]
+    codes = [name.lower() for name in schema.words(value)]
     for code in codes:
         if code not in known:
             raise ValueError(f"names no finding '{code}'; {suggestion(code, known)}")
     return codes
 
 
+def workload_name(name_or_path: object) -> str:
+    """For comparing: `Loss`, `loss` and `jobs/loss.py` are alike."""
+    return PurePath(str(name_or_path)).name.lower().removesuffix(".py")
+
+
 def _processes(value: object) -> list[int | str]:
-    counts: list[int | str] = []
-    for item in split_items(value):
-        counts += [str(item).lower()] if str(item).lower() in (PER_NODE, PER_DEVICE) else parse_counts(item)
-    return counts
+    items = [item.lower().replace("per-", "per_") for item in split_words(value)]
+    named = [item for item in items if item.startswith("per")]
+    for item in named:
+        if item not in (PER_NODE, PER_DEVICE):
+            raise ValueError(f"is not known; {suggestion(item, (PER_NODE, PER_DEVICE))}")
+    return [*parse_counts([item for item in items if item not in named]), *dict.fromkeys(named)]
 
 
 def _flag_sets(value: object) -> dict[str, str]:
-    sets = {name: " ".join(schema.lines(flags)) if flags else "" for name, flags in schema.mapping(value).items()}
-    for name, flags in sets.items():
-        if flags and not flags.lstrip().startswith("--"):
-            raise ValueError(f"gives '{name}' a value that is not a flag such as --xla_gpu_autotune_level=0")
+    if value is not None and not isinstance(value, Mapping):
+        raise ValueError("must give each set of flags a name, in quotes: xla_flags='{base: null, NAME: --xla_FLAG=1}'")
+    sets = {}
+    for name, flags in schema.mapping(value).items():
+        parts = flags if isinstance(flags, list) else [] if flags is None else [flags]
+        sets[name] = " ".join(map(as_typed, parts)).replace("\n", " ").strip()
+        if not name.strip() or name.startswith("--"):
+            raise ValueError("must give each set of flags a name, as in {NAME: --xla_FLAG=1}")
+        # XLA stops reading at the first word that is not a flag, or takes the whole for a file's name.
+        for word in re.findall(r"""(?:"[^"]*"|'[^']*'|\S)+""", sets[name]):
+            if not re.match(r"--\w", word):
+                raise ValueError(f"gives '{name}' the word {word}, which is not a flag such as --xla_FLAG=1")
+        if re.search(r",\s*--", sets[name]):
+            raise ValueError(f"has a comma between the flags of '{name}'; part them with spaces")
     return sets
 
 
 def _exclusions(value: object) -> list[dict[str, list[Any]]]:
     readers: dict[str, schema.Reader[list[Any]]] = {
         "workload": schema.names,
-        "strategy": schema.names,
+        "strategy": schema.words,
         "devices": parse_counts,
         "processes": parse_counts,
         "size": parse_counts,
         "xla_flags": schema.names,
     }
-    rules = [schema.mapping(rule) for rule in (value if isinstance(value, list) else [value])]
-    for rule in rules:
-        schema.refuse_unknown_keys(rule, readers, "exclude.")
-    return [{axis: readers[axis](values) for axis, values in rule.items()} for rule in rules if rule]
+    rules = []
+    for rule in value if isinstance(value, list) else [value]:
+        if rule is not None and not isinstance(rule, Mapping):
+            raise ValueError("must be rules such as '[{strategy: pmap, devices: [1, 2]}]', in quotes if typed")
+        axes = {axis.lower().replace("-", "_"): values for axis, values in schema.mapping(rule).items()}
+        schema.refuse_unknown_keys(axes, readers, where=" in exclude")
+        rules.append({axis: schema.read_value(axis, axes[axis], readers[axis], " in exclude") for axis in axes})
+    return [rule for rule in rules if rule]
+
+
+def _target(value: Any) -> Target:
+    """Numbers arrive as text when they are typed, or written as 80e9 or 80GB."""
+    values = dict(value) if isinstance(value, Mapping) else value
+    for name in values if isinstance(values, dict) else ():
+        if isinstance(values[name], str) and name not in ("name", "compute_capability"):
+            values[name] = values[name].lower()
+            for read in (parse_bytes, schema.number, schema.share):
+                with contextlib.suppress(ValueError):
+                    values[name] = read(values[name])
+                    break
+    return parse_target(values)
+
+
+def _tracking_uri(value: object) -> str:
+    return NO_TRACKING if as_typed(value).lower() in (NO_TRACKING, "false", "off") else text(value)
 
 
 def _slurm_time(value: object) -> str:
-    if units := re.fullmatch(r"(?:(\d+)h)?(?:(\d+)m(?:in)?)?", text(value).lower()):
-        return str(int(units[1] or 0) * 60 + int(units[2] or 0))
+    if units := re.fullmatch(r"(?:(\d+)d)?(?:(\d+)h)?(?:(\d+)m(?:in)?)?", text(value).lower().replace(" ", "")):
+        return str((int(units[1] or 0) * 24 + int(units[2] or 0)) * 60 + int(units[3] or 0))
     if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", text(value)):
         raise ValueError("must be minutes or a time such as 1:30:00 or 2h")
     return text(value)
@@ -89,14 +131,15 @@ def _environment(value: object) -> dict[str, str]:
     for name in variables:
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.A):
             raise ValueError(f"holds '{name}', which cannot name an environment variable")
-    return {name: str(item).lower() if isinstance(item, bool) else str(item) for name, item in variables.items()}
+    return {name: "" if item is None else as_typed(item) for name, item in variables.items()}
 
 
 def _sbatch_options(value: object) -> dict[str, Any]:
     options = {name.lstrip("-").replace("_", "-"): item for name, item in schema.mapping(value).items()}
     if ours := sorted(_OUR_SBATCH_OPTIONS.intersection(options)):
         raise ValueError(f"holds --{ours[0]}, which would stop a job from being sized or followed for its batch")
-    return options
+    switches = {"true": True, "false": False}
+    return {name: switches.get(str(item).lower(), item) for name, item in options.items()}
 
 
 @dataclass(frozen=True)
@@ -108,7 +151,7 @@ class Timing:
 @dataclass(frozen=True)
 class Grid:
     workload: list[str] = key(lambda value: [] if value is None else schema.names(value))
-    strategy: list[str] | None = key(optional(schema.names))
+    strategy: list[str] | None = key(optional(schema.words))
     devices: list[int] = key(parse_counts)
     processes: list[int | str] | None = key(optional(_processes))
     size: list[int] = key(parse_counts)
@@ -147,7 +190,7 @@ class Cluster:
 
 @dataclass(frozen=True)
 class Tracking:
-    uri: str | None = key(optional(text))
+    uri: str | None = key(optional(_tracking_uri))
     experiment: str = key(text)
 
 
@@ -155,10 +198,10 @@ class Tracking:
 class Config:
     grids: list[Grid] = key(lambda grids: [schema.build(Grid, grid) for grid in grids])
     cluster: Cluster = key(lambda value: schema.build(Cluster, value, "cluster."))
-    target: Target = key(parse_target)
+    target: Target = key(_target)
     device_memory: int | None = key(optional(parse_bytes))
     fail_on: list[str] = key(finding_codes)
-    min_difference: float = key(schema.number)
+    min_difference: float = key(schema.share)
     detach: bool = key(schema.flag)
     out: str | None = key(optional(text))
     tracking: Tracking = key(lambda value: schema.build(Tracking, value, "tracking."))

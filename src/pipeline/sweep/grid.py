@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pipeline.errors import UsageError
-from pipeline.sweep.config import PER_DEVICE, PER_NODE, Grid
+from pipeline.sweep.config import PER_DEVICE, PER_NODE, Grid, workload_name
 from pipeline.sweep.points import PER_SHARD_STRATEGIES, Point, WorkloadInfo
-from pipeline.sweep.quantities import MAX_POINTS
+from pipeline.sweep.quantities import LARGEST_COUNT, MAX_POINTS
 from pipeline.wording import counted, listed, suggestion
+
+_ALL = "all"
 
 
 @dataclass(frozen=True)
@@ -25,9 +27,10 @@ class Machines:
             return 1
         nodes = math.ceil(devices / self.gpus_per_node)
         if devices % nodes:
+            fewer = max(devices // nodes * nodes, (nodes - 1) * self.gpus_per_node)
             raise UsageError(
                 f"devices={devices} cannot be spread evenly over {nodes} nodes of {self.gpus_per_node} GPUs; "
-                f"use {max(devices // nodes * nodes, (nodes - 1) * self.gpus_per_node)} or {devices + -devices % nodes}."
+                f"use {fewer} or {devices + -devices % nodes}."
             )
         return nodes
 
@@ -62,10 +65,13 @@ def workload_paths(grids: Sequence[Grid]) -> dict[str, Path]:
         for axis in ("strategy", "devices", "processes", "size"):
             if getattr(grid, axis) == []:
                 raise UsageError(f"the grid is empty, because {axis} has no values.")
+        if grid.scaling == "weak" and max(grid.size) * max(grid.devices) > LARGEST_COUNT:
+            raise UsageError(f"size={max(grid.size)} on each of {max(grid.devices):,} devices is too large.")
         for path in map(Path, grid.workload):
             if paths.setdefault(path.stem, path) != path:
                 raise UsageError(f"two workloads are named '{path.stem}', {paths[path.stem]} and {path}; rename one.")
-    _refuse_huge(sum(_cells(grid) * len(grid.workload) * len(grid.strategy or [None]) for grid in grids))
+    if (cells := sum(map(_cells, grids))) > MAX_POINTS:
+        raise UsageError(f"the axes multiply to {cells:,}, above the limit of {MAX_POINTS:,} points; shorten an axis.")
     flag_sets(grids)
     return paths
 
@@ -99,27 +105,53 @@ def expand(grids: Sequence[Grid], workloads: Mapping[str, WorkloadInfo], machine
             else:
                 points.setdefault(point.id, point)
                 if len(points) > MAX_POINTS:
-                    _refuse_huge(len(points))
+                    raise UsageError(f"the grid is above the limit of {MAX_POINTS:,} points; shorten an axis.")
     if not points:
-        why = (
-            "`exclude` removes every point"
-            if excluded
-            else "`single` needs devices=1, and processes must divide devices"
-        )
-        raise UsageError(f"the grid is empty: {why}.")
+        why = "`exclude` removes every point; exclude=[] lifts it" if excluded else _why_empty(grids, machines)
+        raise UsageError(f"the grid is empty, because {why}.")
     if all(point.skipped for point in points.values()):
         raise UsageError(str(next(iter(points.values())).skipped))
     return list(points.values())
 
 
+def omissions(
+    grids: Sequence[Grid], workloads: Mapping[str, WorkloadInfo], machines: Machines, points: Sequence[Point]
+) -> list[str]:
+    """Notes on what was asked for and is not among the points."""
+    present = {point.workload for point in points}
+    notes = [
+        f"{name} has no point in this grid; its strategies are {listed(workload.strategies)}."
+        for name, workload in workloads.items()
+        if name not in present
+    ]
+    if len({grid.scaling for grid in grids}) > 1:
+        kept = {point.id: point.scaling for point in points if point.devices > 1}
+        asked = (point for grid in grids for point in _points(grid, workloads, machines))
+        if both := next((point for point in asked if kept.get(point.id, point.scaling) != point.scaling), None):
+            notes.append(f"A point in both a strong and a weak grid counts only for the first, as {both} does.")
+    return notes
+
+
+def _why_empty(grids: Sequence[Grid], machines: Machines) -> str:
+    if any(machines.processes(devices, grid.processes) for grid in grids for devices in grid.devices):
+        return "`single` runs only with devices=1 and processes=1"
+    return "no value of processes divides a value of devices"
+
+
+def _strategies(grid: Grid, workload: WorkloadInfo) -> list[str]:
+    by_lower = {strategy.lower(): strategy for strategy in workload.strategies}
+    wanted = [name.lower() for name in grid.strategy or by_lower]
+    if _ALL in wanted and _ALL not in by_lower:
+        return workload.strategies
+    return [by_lower[name] for name in wanted if name in by_lower]
+
+
 def _points(grid: Grid, workloads: Mapping[str, WorkloadInfo], machines: Machines) -> Iterator[Point]:
     for path, size, devices in itertools.product(grid.workload, grid.size, grid.devices):
         workload = workloads[Path(path).stem]
-        by_lower = {strategy.lower(): strategy for strategy in workload.strategies}
-        strategies = [by_lower[s.lower()] for s in grid.strategy or workload.strategies if s.lower() in by_lower]
         flag_names: list[str | None] = [*grid.xla_flags] or [None]
         for processes, flags, strategy in itertools.product(
-            machines.processes(devices, grid.processes), flag_names, strategies
+            machines.processes(devices, grid.processes), flag_names, _strategies(grid, workload)
         ):
             if strategy != "single" or devices == 1:
                 yield Point(
@@ -142,13 +174,11 @@ def _matches(point: Point, rule: Mapping[str, Sequence[object]]) -> bool:
     def matches(axis: str, value: object) -> bool:
         if axis == "size" and point.scaling == "weak":
             return value == point.size // point.devices  # as it stands in the grid
-        return _name(axis, value) == str(getattr(point, axis)).lower()
+        if axis == "workload":
+            return workload_name(value) == point.workload.lower()
+        return str(value).lower() == str(getattr(point, axis)).lower()
 
     return all(any(matches(axis, value) for value in values) for axis, values in rule.items())
-
-
-def _name(axis: str, value: object) -> str:
-    return (Path(str(value)).name.removesuffix(".py") if axis == "workload" else str(value)).lower()
 
 
 def _refuse_unknown_names(grids: Sequence[Grid], workloads: Mapping[str, WorkloadInfo]) -> None:
@@ -156,21 +186,20 @@ def _refuse_unknown_names(grids: Sequence[Grid], workloads: Mapping[str, Workloa
     for name in dict.fromkeys(name for grid in grids for name in grid.strategy or []):
         stems = {Path(path).stem: None for grid in grids if name in (grid.strategy or []) for path in grid.workload}
         known = {strategy: None for stem in stems for strategy in workloads[stem].strategies}
-        if name.lower() not in map(str.lower, known):
+        if name.lower() not in (_ALL, *map(str.lower, known)):
             needs_per_shard = name.lower() in PER_SHARD_STRATEGIES
             hint = "it needs a `per_shard` function." if needs_per_shard else suggestion(name, known)
             raise UsageError(f"unknown strategy '{name}' for {listed(stems)}; {hint}")
     known = {strategy: None for workload in workloads.values() for strategy in workload.strategies}
+    present = set(map(str.lower, workloads))
     for rule in (rule for grid in grids for rule in grid.exclude):
+        if present.isdisjoint(map(workload_name, rule.get("workload", present))):
+            continue
         for name in rule.get("strategy", []):
-            if name.lower() not in map(str.lower, known):
+            if name.lower() not in (*PER_SHARD_STRATEGIES, *map(str.lower, known)):
                 raise UsageError(f"unknown strategy '{name}' in exclude; {suggestion(name, known)}")
 
 
 def _cells(grid: Grid) -> int:
-    return len(grid.devices) * len(grid.processes or [1]) * len(grid.size) * len(grid.xla_flags or [None])
-
-
-def _refuse_huge(count: int) -> None:
-    if count > MAX_POINTS:
-        raise UsageError(f"the grid has {count:,} points or more, above the limit of {MAX_POINTS:,}; shorten an axis.")
+    axes = grid.workload, grid.strategy, grid.devices, grid.processes, grid.size, grid.xla_flags
+    return math.prod(len(axis) for axis in axes if axis)

@@ -1,88 +1,63 @@
-"""From `key=value` as people type it to an override that Hydra's grammar takes."""
+"""From `key=value` as people type it, on the command line or in `hydra.sweeper.params`, to settings."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
-
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.errors import HydraException
 
 from pipeline.errors import UsageError
-from pipeline.sweep import schema
-from pipeline.sweep.quantities import parse_counts, split_items
+from pipeline.sweep import keys, schema
+from pipeline.sweep.settings import DEFAULT, Setting, flattened
+from pipeline.sweep.syntax import parse_value
 
-_COUNTS = ("devices", "processes", "size")
-_NAMES = ("workload", "strategy", "fail_on")
-# Mappings whose keys are the user's to choose.
-_OPEN = ("xla_flags", "cluster.env", "cluster.sbatch", "target")
+# Their readers split the text themselves, and `out=runs/${size}` gets it as it was typed.
+_LISTS = ("sweep", "workload", "strategy", "devices", "processes", "size", "fail_on")
 
-
-@dataclass(frozen=True)
-class Override:
-    key: str
-    value: str | None  # None deletes the key
-    adds: bool = False
-
-    @classmethod
-    def parse(cls, argument: str) -> "Override":
-        match = re.fullmatch(r"(\+{0,2}|~)([A-Za-z_][\w.\-/]*)(?:=(.*))?", argument, re.S | re.A)
-        if match is None or (match[3] is None and match[1] != "~"):
-            raise UsageError(f"'{argument}' is not of the form key=value; put quotes around a value with spaces.")
-        if match[2].split(".")[0].split("/")[0] == "hydra":
-            raise UsageError(f"'{match[2]}' has no effect, since Hydra only composes the config; see `out`, `cluster`.")
-        return cls(_lower_case(match[2]), None if match[1] == "~" else match[3], adds=match[1].startswith("+"))
-
-    def check(self, config: Mapping[str, Any], slurm_keys: Mapping[str, Any]) -> None:
-        """Refuse a key that the config lacks. Hydra would add `+devcies=2` without a word."""
-        node: Any = config
-        prefix = ""
-        for part in self.key.split("."):
-            if prefix.rstrip(".") in _OPEN:
-                return
-            if prefix == "cluster." and part not in node and part in slurm_keys:
-                raise UsageError(f"{self.key} is a SLURM setting; add cluster=slurm.")
-            if not isinstance(node, Mapping):
-                raise UsageError(f"unknown key '{self.key}'; did you mean '{prefix.rstrip('.')}'?")
-            schema.refuse_unknown_keys([part], [*node] if prefix else [*node, "sweep"], prefix)
-            node, prefix = node[part], f"{prefix}{part}."
-
-    def for_hydra(self) -> str:
-        if self.value is None:
-            return f"~{self.key}"
-        return f"++{self.key}={self._value_for_hydra(self.value.strip())}"
-
-    def _value_for_hydra(self, value: str) -> str:
-        if value.lower() == "null":
-            return value
-        if self.key in _COUNTS + _NAMES:
-            return _quoted(value) if "${" in value else _as_list(self.key, value)
-        if value[:1] not in ("[", "{", "'", '"'):
-            return value if re.fullmatch(r"true|false|0|[1-9]\d*|\d+\.\d*[1-9]", value, re.I) else _quoted(value)
-        try:
-            OverridesParser.create().parse_override(f"key={value}")
-        except HydraException:
-            raise UsageError(
-                f"cannot read {self.key}={value}; inside [] and {{}}, put quotes around text with = , : or accents."
-            ) from None
-        return value
+_LAUNCHERS = {"submitit_slurm": "slurm", "submitit_local": "local", "basic": "local"}
+# These ask for what happens anyway.
+_NEEDLESS = ("hydra.mode", "hydra.sweeper.max_batch_size")
+_WITHOUT_EFFECT = re.compile(r"hydra[./](sweep\.subdir|output_subdir|verbose|job\.(chdir|name)|\w+_logging|output)\b.*")
 
 
-def _as_list(key: str, value: str) -> str:
-    items = [value] if key == "workload" and Path(value).is_file() else split_items(value)
-    if key in _COUNTS and "per_" not in value.lower():
-        return str(schema.read_value(key, value, parse_counts))
-    return f"[{','.join(_quoted(str(item)) for item in items)}]"
+def parse_override(argument: str, file: Path | None = None) -> list[Setting]:
+    """`+key=` and `++key=` are `key=`; `~key` goes back to the default."""
+    match = re.fullmatch(r"\s*(\+{0,2}|~)([^\s=+~][^=]*)(?:=(.*))?", argument, re.S)
+    if match is None or (match[3] is None and match[1] != "~"):
+        raise UsageError(f"'{argument}' is not of the form key=value; put quotes around a value with spaces.")
+    key, text = keys.spelled(match[2].removesuffix("@_global_")), (match[3] or "").strip()
+    if match[1] == "~":
+        return [Setting(key, DEFAULT, file)]
+    if not text and not keys.section_of(key) and (key in keys.READERS or key == "sweep"):
+        raise UsageError(f"{key}= has no value; give one, or leave it out.")
+    as_it_is = key in _LISTS and text.lower() != "null"
+    return list(flattened(key, text if as_it_is else schema.read_value(key, text, parse_value), file))
 
 
-def _quoted(text: str) -> str:
-    return QuotedString(text, Quote.single).with_quotes()
+def without_hydra_keys(settings: Iterable[Setting], notes: list[str]) -> list[Setting]:
+    """Hydra neither sweeps nor launches here, so its own keys become ours or are refused. Its `params` come last."""
+    ours, swept = list[Setting](), list[Setting]()
+    for setting in settings:
+        key, value = setting.key, setting.value
+        if not re.match(r"hydra\b", key):
+            ours.append(setting)
+        elif key == "hydra.sweeper.params" or key.startswith("hydra.sweeper.params."):
+            params = value if key.endswith("params") else {key.removeprefix("hydra.sweeper.params."): value}
+            swept += _parameters(schema.read_value(key, params, schema.mapping, setting.where), setting.file)
+        elif key in ("hydra.run.dir", "hydra.sweep.dir"):
+            ours.append(Setting("out", value, setting.file))
+        elif key == "hydra/launcher" and str(value) in _LAUNCHERS:
+            ours.insert(0, Setting("cluster", _LAUNCHERS[str(value)], setting.file))  # `cluster` says more
+        elif _WITHOUT_EFFECT.fullmatch(key):
+            notes.append(f"{key}{setting.where} has no effect, since Hydra only composes the config.")
+        elif key not in _NEEDLESS and (key, value) != ("hydra/sweeper", "basic"):
+            hint = keys.advice("cluster." + key.rpartition(".")[2])
+            hint = hint if key.startswith("hydra.launcher.") and hint.endswith("?") else "see `cluster` and `out`."
+            raise UsageError(f"{key}{setting.where} cannot apply, since Hydra only composes the config; {hint}")
+    return ours + swept
 
 
-def _lower_case(key: str) -> str:
-    for section in _OPEN:
-        if key.lower().startswith(section + "."):
-            return section + key[len(section) :]
-    return key.lower()
+def _parameters(params: Mapping[str, object], file: Path | None) -> Iterable[Setting]:
+    for key, value in params.items():
+        if isinstance(value, str):
+            yield from parse_override(f"{key}={value}", file)
+        else:
+            yield from flattened(key.lstrip("+"), value, file)

@@ -11,6 +11,7 @@ import psutil
 
 _PACKAGES = ("shardsweep", "jax", "jaxlib", "jax-cuda13-plugin", "jax-cuda12-plugin", "numpy")
 SUBMITTER_PACKAGES = ("hydra-core", "submitit", "mlflow")
+_SECRET = re.compile(r"""(://[^\s/:@]*:)[^\s/]*(?=@)|([?&;](?:password|pwd|token)=)[^\s&;'"\\]+""", re.IGNORECASE)
 
 
 def versions(*further: str) -> dict[str, str]:
@@ -59,4 +60,4 @@ def commit(*folders: Path) -> str | None:
 
 
 def without_passwords(text: str) -> str:
-    return re.sub(r"(://[^/\s:@]*):[^/\s]*@", r"\1:***@", text)
+    return _SECRET.sub(r"\1\2***", text)

@@ -1,24 +1,29 @@
-"""Numbers, lists and ranges as people type them. A ValueError's text continues a sentence about the value."""
+"""Numbers and ranges as people type them. A ValueError's text continues a sentence about the value."""
 
+import itertools
 import re
 from fractions import Fraction
 
+from pipeline.sweep.syntax import as_typed, split_words
+
 MAX_POINTS = 100_000
-_LARGEST = 2**63 - 1
+LARGEST_COUNT = 2**63 - 1
 
 _NUMBER = re.compile(r"([+-]?(?:\d+(?:_\d+)*(?:\.\d*)?|\.\d+)(?:e[+-]?\d{1,3})?)\s*([kmgt]i?)?", re.I | re.A)
-_POWER = re.compile(r"(\d{1,6})\s*(?:\*\*|\^)\s*(\d{1,3})", re.A)
-_RANGE = re.compile(r"(range|geom)\s*\((.*)\)", re.I | re.S)
-_THOUSANDS = re.compile(r"\d{1,3}(,\d{3})*,0\d\d(,\d{3})*")
-_CLOSER = {"[": "]", "(": ")", "{": "}"}
+_POWER = re.compile(r"(\d{1,6})\s*(\*\*|\^|<<)\s*(\d{1,3})", re.A)
+_CALL = re.compile(r"(\w+)\s*\((.*)\)", re.S)
+_SPAN = re.compile(r"(\d+)\s*(?:-|\.\.\.?|:|to)\s*(\d+)", re.A)
+_LONGEST = 200  # characters; Python refuses to convert thousands of digits
 
 
 def parse_count(value: object) -> int:
     """A positive whole number: 1e6, 1_000_000, 2**20, 64k, 64Ki, 1M or 3*2**10."""
+    if re.fullmatch(r"[1-9]\d{0,2}(\.000)+", str(value).strip()):
+        raise ValueError(f"could be read in two ways; write {str(value).strip().replace('.', '_')} for thousands")
     number = _number(value)
     if number.denominator != 1 or number < 1:
         raise ValueError("is not a positive whole number")
-    if number > _LARGEST:
+    if number > LARGEST_COUNT:
         raise ValueError("is too large")
     return int(number)
 
@@ -30,57 +35,53 @@ def parse_bytes(value: object) -> int:
 
 def parse_counts(value: object) -> list[int]:
     """One count or several, each once: 1,2,4 or [1,2,4], range(1,5), geom(1k,1M,10)."""
-    if isinstance(value, str) and _THOUSANDS.fullmatch(value.strip()):
-        raise ValueError(f"could be one number or several; write {value.strip().replace(',', '_')} for one")
-    counts: list[int] = []
-    for item in split_items(value):
-        call = _RANGE.fullmatch(item) if isinstance(item, str) else None
-        if call is None:
-            counts.append(parse_count(item))
-        else:
-            expand = _arithmetic if call[1].lower() == "range" else _geometric
-            counts.extend(expand(split_items(call[2])))
-    return list(dict.fromkeys(counts))
+    items = split_words(value)
+    _refuse_thousands(as_typed(value), items)
+    counts: dict[int, None] = {}
+    for item in items:
+        try:
+            counts |= dict.fromkeys(_expanded(item))
+        except ValueError as error:
+            raise ValueError(f"holds {item}, which {error}" if len(items) > 1 else str(error)) from None
+        _refuse_long(len(counts))
+    return list(counts)
 
 
-def split_items(value: object) -> list[object]:
-    """The items of a list, or of text such as `a,b` or `[a, "b, c"]`. Anything else is one item."""
-    if isinstance(value, list | tuple):
-        return list(value)
-    if not isinstance(value, str):
-        return [value]
-    text = value.strip()
-    if text[:1] + text[-1:] in ("[]", "()"):
-        text = text[1:-1]
-    return [_unquoted(item) for item in _split_at_commas(text) if item]
+def _refuse_thousands(text: str, items: list[str]) -> None:
+    """1,000 and 65,536 look like one number, where 128,256 and [65,536] look like two."""
+    if any(a.isdigit() and re.fullmatch(r"0\d\d", b) for a, b in itertools.pairwise(items)):
+        raise ValueError("has a comma inside a number, but commas part values; write 1_000 or 1k for 1,000")
+    if re.fullmatch(r"[1-9]\d{0,2}(,\d{3}){1,6}", text.strip(), re.A) and int("".join(items)).bit_count() == 1:
+        raise ValueError(f"could be one number or several; write {'_'.join(items)} or [{','.join(items)}]")
 
 
-def _split_at_commas(text: str) -> list[str]:
-    items, awaited = [""], list[str]()
-    for character in text:
-        quoted = bool(awaited) and awaited[-1] in "'\""
-        if character == "," and not awaited:
-            items.append("")
-            continue
-        if awaited and character == awaited[-1]:
-            awaited.pop()
-        elif character in "'\"" and not items[-1].strip():  # elsewhere it is an apostrophe
-            awaited.append(character)
-        elif character in _CLOSER and not quoted:
-            awaited.append(_CLOSER[character])
-        items[-1] += character
-    return [item.strip() for item in items]
-
-
-def _unquoted(text: str) -> str:
-    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
+def _expanded(item: str) -> list[int]:
+    if span := _SPAN.fullmatch(item[:_LONGEST]):
+        raise ValueError(f"is not a range; write range({int(span[1])},{int(span[2]) + 1}) to include both ends")
+    if item.count("(") != item.count(")") or "[" in item or "]" in item:
+        raise ValueError("has a bracket that is not matched")
+    if re.search(r"\d[\s;]+\d", item):
+        raise ValueError("needs commas between values, and no space inside a number")
+    call = _CALL.fullmatch(item)
+    if call is None:
+        return [parse_count(item)]
+    name = call[1].lower()
+    if name not in ("range", "geom"):
+        raise ValueError("is not a known range; use range(start, stop, step) or geom(first, last, factor)")
+    values = _arithmetic(call[2]) if name == "range" else _geometric(call[2])
+    if not values:
+        raise ValueError("has no values, so the grid would be empty")
+    return values
 
 
 def _number(value: object) -> Fraction:
+    if len(str(value)) > _LONGEST:
+        raise ValueError("is too long for a number")
     product = Fraction(1)
     for factor in re.split(r"(?<!\*)\*(?!\*)", str(value)):
         if power := _POWER.fullmatch(factor.strip()):
-            product *= int(power[1]) ** int(power[2])
+            base, exponent = int(power[1]), int(power[3])
+            product *= base << exponent if power[2] == "<<" else base**exponent
         elif number := _NUMBER.fullmatch(factor.strip()):
             suffix = (number[2] or "").lower()
             unit = (1024 if suffix.endswith("i") else 1000) ** ("kmgt".index(suffix[0]) + 1) if suffix else 1
@@ -90,23 +91,41 @@ def _number(value: object) -> Fraction:
     return product
 
 
-def _arithmetic(arguments: list[object]) -> list[int]:
-    if len(arguments) not in (2, 3):
-        raise ValueError("needs range(start, stop) or range(start, stop, step)")
-    values = range(*map(parse_count, arguments))
+def _arguments(text: str, function: str, names: tuple[str, str, str], default: int) -> list[Fraction]:
+    """Two or three numbers, by position or by name."""
+    words = split_words(text)
+    given = {}
+    for position, word in zip(names, words, strict=False):
+        name, _, value = word.rpartition("=")
+        given[name.strip().lower() or position] = value
+    if len(given) != len(words) or set(given) not in (set(names), set(names[:2])):
+        raise ValueError(f"must be {function}({', '.join(names[:2])}) or {function}({', '.join(names)})")
+    try:
+        return [_number(given.get(name, default)) for name in names]
+    except ValueError as error:
+        raise ValueError(f"has an argument that {error}") from None
+
+
+def _arithmetic(text: str) -> list[int]:
+    """As Python's and Hydra's: without `stop` itself."""
+    numbers = _arguments(text, "range", ("start", "stop", "step"), default=1)
+    if any(number.denominator != 1 or abs(number) > LARGEST_COUNT for number in numbers) or numbers[2] == 0:
+        raise ValueError("needs whole numbers below 2**63, and a step other than 0")
+    values = range(*map(int, numbers))
+    if values and min(values[0], values[-1]) < 1:
+        raise ValueError(f"includes {min(values[0], values[-1])}, which is not a positive whole number")
     _refuse_long(len(values))
     return list(values)
 
 
-def _geometric(arguments: list[object]) -> list[int]:
+def _geometric(text: str) -> list[int]:
     """From the first value up to and including the last, by a factor that is 2 unless given."""
-    if len(arguments) not in (2, 3):
-        raise ValueError("needs geom(first, last) or geom(first, last, factor)")
-    first, last = map(parse_count, arguments[:2])
-    factor = _number(arguments[2]) if len(arguments) == 3 else Fraction(2)
+    value, last, factor = _arguments(text, "geom", ("first", "last", "factor"), default=2)
+    if value < 1 or last > LARGEST_COUNT:
+        raise ValueError("must lie between 1 and 2**63")
     if factor < Fraction(101, 100):
         raise ValueError("needs a factor of at least 1.01")
-    values, value = [], Fraction(first)
+    values = []
     while round(value) <= last:
         values.append(round(value))
         value *= factor

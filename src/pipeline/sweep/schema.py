@@ -2,26 +2,19 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 from pipeline.errors import UsageError
-from pipeline.sweep.quantities import split_items
+from pipeline.sweep.syntax import as_typed, split_items, split_words
 from pipeline.wording import suggestion
 
 T = TypeVar("T")
 Reader = Callable[[Any], T]
 
-# What other tools call our keys.
-_ALSO_KNOWN_AS = {
-    "timeout_min": "time",
-    "mem_gb": "memory",
-    "mem": "memory",
-    "additional_parameters": "sbatch",
-    "array_parallelism": "max_jobs",
-    "cpus": "cpus_per_task",
-    "gpus": "gpus_per_node",
-}
+_SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+_LONGEST_SHOWN = 200
 
 
 def key(read: Reader[T], **default: Any) -> T:
@@ -30,28 +23,33 @@ def key(read: Reader[T], **default: Any) -> T:
     return field
 
 
+def readers(cls: Any, prefix: str = "") -> dict[str, Reader[Any]]:
+    return {prefix + field.name: field.metadata["read"] for field in dataclasses.fields(cls)}
+
+
 def build(cls: Any, values: object, prefix: str = "") -> Any:
+    known = readers(cls)
     if not isinstance(values, Mapping):
-        raise UsageError(f"{prefix.rstrip('.')} must hold keys and values, not {values!r}.")
-    readers = {field.name: field.metadata["read"] for field in dataclasses.fields(cls)}
-    refuse_unknown_keys(values, readers, prefix)
-    return cls(**{name: read_value(prefix + name, value, readers[name]) for name, value in values.items()})
+        section = prefix.rstrip(".")
+        raise UsageError(f"{section}={as_typed(values)} needs a key, such as {prefix}{next(iter(known))}.")
+    refuse_unknown_keys(values, known, prefix)
+    return cls(**{name: read_value(prefix + name, value, known[name]) for name, value in values.items()})
 
 
-def read_value(name: str, value: object, read: Reader[T]) -> T:
+def read_value(name: str, value: Any, read: Reader[T], where: str = "") -> T:
     try:
         return read(value)
-    except ValueError as error:
-        shown = f"[{','.join(map(str, value))}]" if isinstance(value, list) else value
-        sentence = f"{name}={'null' if value is None else shown} {error}"
-        raise UsageError(sentence if sentence.endswith((".", "?")) else sentence + ".") from None
+    except (ValueError, RecursionError) as error:
+        problem = str(error) if isinstance(error, ValueError) else "is nested too deeply"
+        shown = as_typed(value)
+        shown = shown if len(shown) <= _LONGEST_SHOWN else shown[:_LONGEST_SHOWN] + "..."
+        raise UsageError(f"{name}={shown}{where} {problem}{'' if problem.endswith(('.', '?')) else '.'}") from None
 
 
 def refuse_unknown_keys(names: Collection[Any], known: Collection[str], prefix: str = "", where: str = "") -> None:
     for name in map(str, names):
         if name not in known:
-            meant = _ALSO_KNOWN_AS[name] if _ALSO_KNOWN_AS.get(name) in known else name
-            hint = suggestion(meant, known).replace("mean '", f"mean '{prefix}")
+            hint = suggestion(name, known).replace("mean '", f"mean '{prefix}")
             raise UsageError(f"unknown key '{prefix}{name}'{where}; {hint}")
 
 
@@ -61,6 +59,8 @@ def optional(read: Reader[T]) -> Reader[T | None]:
 
 def one_of(*choices: str) -> Reader[str]:
     def read(value: object) -> str:
+        if len(split_items(value)) > 1:
+            raise ValueError("must be one value, since it is not an axis")
         if str(value).lower() not in choices:
             raise ValueError(f"is not known; {suggestion(str(value), choices)}")
         return str(value).lower()
@@ -69,17 +69,32 @@ def one_of(*choices: str) -> Reader[str]:
 
 
 def text(value: object) -> str:
-    if isinstance(value, bool) or not isinstance(value, str | int | float) or value == "":
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, str | int | float)
+        or not str(value).strip()
+        or "\0" in str(value)
+    ):
         raise ValueError("must be one piece of text")
     return str(value)
 
 
 def names(value: object) -> list[str]:
-    return list(dict.fromkeys(text(item) for item in split_items(value)))
+    """Names or paths, so an item of a list is taken as it is."""
+    try:
+        return list(dict.fromkeys(text(item) for item in split_items(value)))
+    except ValueError:
+        raise ValueError("must be a name or a list of names") from None
+
+
+def words(value: object) -> list[str]:
+    if isinstance(value, Mapping):
+        raise ValueError("must be a name or a list of names")
+    return [] if value is None else list(dict.fromkeys(split_words(value)))
 
 
 def lines(value: object) -> list[str]:
-    return [text(line) for line in (value if isinstance(value, list) else [value])]
+    return [] if value is None else [text(line) for line in (value if isinstance(value, list) else [value])]
 
 
 def flag(value: object) -> bool:
@@ -100,9 +115,23 @@ def number(value: object) -> float:
 
 
 def seconds(value: object) -> float:
-    if not 0 < number(value) <= 1e8:
-        raise ValueError("must be a positive number of seconds, 1e8 at most")
-    return number(value)
+    """A number, or one with a unit: 500ms, 90s, 10min, 2h."""
+    amount = re.fullmatch(rf"(.*?)\s*({'|'.join(_SECONDS)})?", str(value).strip().lower(), re.S)
+    try:
+        result = number(amount[1]) * _SECONDS[amount[2] or "s"] if amount else 0
+    except ValueError:
+        result = 0
+    if not 0 < result <= 1e8:
+        raise ValueError("must be a positive time such as 90, 500ms, 10min or 2h, of 1e8 seconds at most")
+    return result
+
+
+def share(value: object) -> float:
+    """0.05 or 5%."""
+    result = number(str(value)[:-1]) / 100 if str(value).endswith("%") else number(value)
+    if result > 1:
+        raise ValueError("must be a share such as 0.05 or 5%, and 1 at most")
+    return result
 
 
 def whole(value: object) -> int:

@@ -14,7 +14,7 @@ from typing import Any
 import jax
 
 from pipeline.sweep.files import read_json, write_json
-from pipeline.sweep.points import WorkloadInfo
+from pipeline.sweep.points import PER_SHARD_STRATEGIES, WorkloadInfo
 from pipeline.wording import counted
 from pipeline.worker import layout
 from pipeline.worker.inputs import Inputs, spec_name
@@ -32,7 +32,7 @@ _HARMLESS_BYTES = 256 << 20
 def describe(path: Path, copies: Path, sizes: list[int], answer: Callable[[WorkloadInfo], None]) -> None:
     source = FrozenSource(path, copies)
     workload = read_workload(source.load(), source.is_user_file)
-    if workload.x64 and not jax.config.jax_enable_x64:  # the file may have made arrays in 32 bits
+    if workload.x64 and not jax.config.values["jax_enable_x64"]:  # the file may have made arrays in 32 bits
         jax.config.update("jax_enable_x64", True)
         source.unload()
         workload = read_workload(source.load(), source.is_user_file)
@@ -40,6 +40,8 @@ def describe(path: Path, copies: Path, sizes: list[int], answer: Callable[[Workl
     for strategy in _with_own_specs(workload):
         layout.check_spec_names(spec_name("in_specs", strategy), strategy.in_specs, list(strategy.mesh))
         layout.check_spec_names(spec_name("out_specs", strategy), strategy.out_specs, list(strategy.mesh))
+    if problem := _refusal(workload.make_inputs, 1):
+        raise ContractError(f"has a make_inputs that cannot take `size` alone: {problem}.")
     info = WorkloadInfo(path.stem, str(path), list(workload.strategies), workload.x64)
     answer(info)  # enough to go on with, should make_inputs crash or hang
 
@@ -51,7 +53,7 @@ def describe(path: Path, copies: Path, sizes: list[int], answer: Callable[[Workl
     if inputs is not None:
         for strategy in _with_own_specs(workload):
             inputs.specs(strategy)
-        _check_arity(workload.single.fn, len(inputs.tree(inputs.leaves)))
+        _check_arity(workload, len(inputs.tree(inputs.leaves)))
         if workload.single.in_specs is None:
             answer(dataclasses.replace(info, default_specs=_default_choice(workload, inputs)))
     source.unload()
@@ -90,13 +92,27 @@ def _host_bytes_law(workload: Workload) -> list[float] | None:
     return None
 
 
-def _check_arity(fn: Callable[..., Any], inputs: int) -> None:
+def _check_arity(workload: Workload, inputs: int) -> None:
+    functions = {"`fn`": workload.single.fn, "`reference`": workload.reference}
+    for name, strategy in workload.strategies.items():
+        if strategy.place is None:  # else `place` decides what the function gets
+            functions["`per_shard`" if name in PER_SHARD_STRATEGIES else f"the `fn` of '{name}'"] = strategy.fn
+    for name, function in functions.items():
+        if function is not None and (problem := _refusal(function, inputs)):
+            raise ContractError(f"makes {counted(inputs, 'input')}, which {name} cannot take: {problem}.")
+
+
+def _refusal(function: Callable[..., Any], arguments: int) -> str | None:
     try:
-        inspect.signature(fn).bind(*range(inputs))
+        # A decorator may supply arguments, so only the outermost signature is binding.
+        signature = inspect.signature(function, follow_wrapped=not inspect.isfunction(function))
+    except (TypeError, ValueError):  # not every callable has a signature
+        return None
+    try:
+        signature.bind(*range(arguments))
     except TypeError as error:
-        raise ContractError(f"makes {counted(inputs, 'input')}, which `fn` cannot take: {error}.") from None
-    except ValueError:  # not every callable has a signature
-        return
+        return str(error)
+    return None
 
 
 def _default_choice(workload: Workload, inputs: Inputs) -> str:
