@@ -257,15 +257,15 @@ def test_different_collectives_get_bandwidths_and_no_winner():
 
 def test_a_plan_gives_the_fewest_devices_that_fit_or_the_nearest_miss():
     fsdp, dp = sentences(
-        [*planned({8: 100, 16: 50, 64: 20}, strategy="fsdp"), *planned({8: 110, 64: 105}, strategy="dp")]
+        [*planned({8: 110, 64: 105}, strategy="dp"), *planned({8: 100, 16: 50, 64: 20}, strategy="fsdp")]
     )
-    assert fsdp == "fsdp fits on as few as 16 devices at size 1,024 (50 GiB of 60 GiB per device)."
-    assert dp.startswith("dp does not fit on any device count planned at size 1,024 (at best 105 GiB per device, on 64")
+    assert fsdp == "fsdp fits on as few as 16 devices (50 GiB of 60 GiB per device)."
+    assert dp.startswith("dp does not fit on any device count planned (at best 105 GiB per device, on 64")
 
 
 def test_a_plan_merges_sizes_that_need_the_same_count():
     (text,) = sentences(p for size in range(1, 21) for p in planned({2: 10 * size, 4: 5 * size}, size=size))
-    assert "as few as 2 devices at sizes 1 to 6 (up to 60 GiB" in text
+    assert "as few as 2 devices at sizes 1 to 6 (up to 60 GiB of 60 GiB per device, with little to spare)" in text
     assert "as few as 4 devices at sizes 7 to 12" in text
     assert "does not fit on any device count planned at sizes 13 to 20 (at best 65 GiB" in text
 

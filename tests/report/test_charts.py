@@ -84,3 +84,9 @@ def test_an_axis_always_gets_a_readable_number_of_ticks(start, span, unit):
 @pytest.mark.parametrize(("count", "label"), [(4097, "4,097"), (64000, "64k"), (65536, "64Ki"), (1234567, "1.235M")])
 def test_sizes_are_labelled_briefly(count, label):
     assert format_count(count) == label
+
+
+def test_copies_at_every_call_stand_beside_the_collectives():
+    copies = [{"kind": "device-to-device", "shape": [256], "dtype": "float32", "bytes": 1024, "count": 2}]
+    bars = charts([make_record(transfers=copies)])["sent"].body.bars
+    assert [(bar.label, bar.text) for bar in bars] == [("jit: all-reduce", "12 B"), ("jit: copies", "2 KiB")]

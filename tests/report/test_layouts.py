@@ -57,3 +57,9 @@ def test_many_leaves_are_grouped_and_capped_without_losing_a_kind_of_layout():
 def test_strategies_that_place_alike_share_the_picture_of_their_largest_point():
     (layout,) = layouts([make_record(strategy=name, devices=count) for name in "ab" for count in (2, 8)])
     assert (layout.strategies, layout.where) == (["a", "b"], "size 1,024 on 8 devices, mesh x=8")
+
+
+def test_unplaced_inputs_are_not_drawn_as_if_they_were_placed():
+    placed, unplaced = layouts([make_record(), make_record(strategy="pmap_unplaced", memory={"unplaced_bytes": 8})])
+    assert placed.sides[0].title == "Inputs"
+    assert "whole on the first device" in unplaced.sides[0].title

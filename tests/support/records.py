@@ -53,6 +53,7 @@ def make_collective(**overrides):
         "mesh_axes": ["x"],
         "executions": 1,
         "in_loop": False,
+        "alone": False,
         "sent_bytes": 12,
         "source": "loss.py:21",
     } | overrides

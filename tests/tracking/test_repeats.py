@@ -20,7 +20,7 @@ from tracking.sweeps import (
     write_sweep,
 )
 
-from pipeline.report.tracking import Logged, TrackingError, absolute_uri, liveness, log_sweep, prepare, store
+from pipeline.report.tracking import Logged, TrackingError, absolute_uri, liveness, log_sweep, store
 from pipeline.report.tracking.uris import sqlite_path
 from support.records import make_finding, make_record
 
@@ -158,7 +158,6 @@ def test_a_locked_database_is_given_up_on(uri, log, tmp_path, monkeypatch):
 @pytest.mark.parametrize(("path", "cause"), [("junk", "file is not a database"), ("junk/a.db", "exists|Not a dir")])
 def test_an_unusable_database_is_named_and_left_alone(tmp_path, path, cause):
     (tmp_path / "junk").write_text("my notes\n" * 100)
-    prepare(absolute_uri(f"sqlite:///{path}", tmp_path))
     with pytest.raises(TrackingError, match=f"junk.*({cause})"):
         log_sweep(write_sweep(tmp_path, [make_record()]), tmp_path, absolute_uri(f"sqlite:///{path}", tmp_path), "e")
     assert (tmp_path / "junk").read_text() == "my notes\n" * 100

@@ -14,7 +14,8 @@ from tracking.relay import relay
 from tracking.sweeps import assert_one_run_per_point, contents, scaling_points, write_sweep
 
 from pipeline.cli.ui import serve
-from pipeline.report.tracking import TrackingError, absolute_uri, liveness, log_sweep, prepare, views
+from pipeline.report.tracking import TrackingError, absolute_uri, liveness, log_sweep, views
+from pipeline.report.tracking.store import connect
 from support.records import make_record
 
 
@@ -22,7 +23,8 @@ from support.records import make_record
 def port(tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     database = absolute_uri(None, folder)
-    prepare(database)
+    with connect(database):  # sooner than the server creates it
+        pass
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [sys.executable, "-m", "mlflow", "server", "--backend-store-uri", database, "--workers", "1"]

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.errors import UsageError
-from pipeline.report.tracking import absolute_uri, without_passwords
-from pipeline.report.tracking.uris import sqlite_path
+from pipeline.report.tracking import absolute_uri
+from pipeline.report.tracking.uris import redacted, sqlite_path
 
 HERE = Path("/home/me")
 
@@ -60,7 +60,7 @@ def test_any_folder_name_reaches_sqlalchemy_unchanged(name):
 
 @pytest.mark.parametrize("uri", ["http://me:secret@host", "http://me:se/c r@et@host", "mysql://db/x?password=secret"])
 def test_passwords_are_hidden(uri):
-    hidden = without_passwords(f"tracking.uri={uri} size=1", uri)
+    hidden = redacted(f"tracking.uri={uri} size=1", uri)
     assert "se" not in hidden
     assert hidden.endswith(("***@host size=1", "=*** size=1"))
 

@@ -10,7 +10,8 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from pipeline.analysis.digest import distinct_findings
-from pipeline.analysis.points import nominal_size
+from pipeline.analysis.phrases import some
+from pipeline.analysis.points import grouped, nominal_size
 from pipeline.analysis.verdict import sweep_caveats, verdict
 from pipeline.cli.terminal import console, say, shown
 from pipeline.sweep.records import Record, Results, fits, needed_bytes, sent_bytes
@@ -121,14 +122,16 @@ def show_findings(results: Results) -> None:
     if found:
         say()
     for finding in found:
-        where = f"{finding.workload}: {listed(finding.strategies)}, {counted(finding.points, 'point')}"
-        if finding.expected:
-            say(f"{finding.code}, expected ({where}){f' at {finding.source}' if finding.source else ''}", "dim")
-            continue
-        say(f"{finding.code} ({where})", "bold yellow")
-        say(finding.message, indent=2)
-        if finding.source_text:
-            say(f"{finding.source}: {finding.source_text}", "dim", indent=4)
+        if not finding.expected:
+            where = f"{finding.workload}: {listed(finding.strategies)}, {counted(finding.points, 'point')}"
+            say(f"{finding.code} ({where})", "bold yellow")
+            say(finding.message, indent=2)
+            if finding.source_text:
+                say(f"{finding.source}: {finding.source_text}", "dim", indent=4)
+    for (workload, code), group in grouped((f for f in found if f.expected), lambda f: (f.workload, f.code)).items():
+        strategies = sorted({strategy for finding in group for strategy in finding.strategies})
+        sources = some((finding.source for finding in group if finding.source), 3)
+        say(f"{code}, expected ({workload}: {listed(strategies)}){f' at {sources}' if sources else ''}", "dim")
 
 
 def show_verdict(results: Results) -> None:

@@ -95,10 +95,14 @@ class _Charts:
             name, style = self._label(point, processes=True), self.styles[point["strategy"]]
             kinds = grouped(point["collectives"] or [], lambda collective: collective["kind"])
             bars += [Bar(f"{name}: {kind}", style, *_traffic(group, point)) for kind, group in kinds.items()]
-            if not kinds:
+            if copied := sum((transfer["bytes"] or 0) * transfer["count"] for transfer in point["transfers"] or []):
+                bars.append(Bar(f"{name}: copies", style, Mark(copied, point["status"]), format_bytes(copied)))
+            elif not kinds:
                 bars.append(Bar(name, style, Mark(0, point["status"]), "no collective"))
-        notes.append("Modelled from the compiled program; copies of inputs are not included.")
-        yield _bar_chart("sent", "Bytes that a device sends per call", cell[0], bars, notes)
+        notes.append("Collectives are modelled from the compiled program.")
+        if any(point["transfers"] for point in cell):
+            notes.append("Copies to devices were observed, and are the total for one process.")
+        yield _bar_chart("sent", "Bytes sent per device and call", cell[0], bars, notes)
 
     def _panels_by_place(
         self, points: list[Record], x_of: Callable[[Record], int], measure: Measure

@@ -45,20 +45,28 @@ def layouts(points: Sequence[Record]) -> list[Layout]:
     described = grouped((p for p in points if p["inputs"] or p["outputs"]), lambda point: point["strategy"])
     largest = [max(group, key=lambda p: (p["devices"], p["size"])) for group in described.values()]
     largest.sort(key=lambda point: -point["devices"])
-    alike = grouped(largest, lambda p: repr((on_devices(p), p["size"], p["mesh"], p["inputs"], p["outputs"])))
+    alike = grouped(
+        largest, lambda p: repr((on_devices(p), p["size"], p["mesh"], p["inputs"], p["outputs"], _unplaced(p)))
+    )
     return [_layout(group) for group in alike.values()]
+
+
+def _unplaced(point: Record) -> bool:
+    return point["devices"] > 1 and bool(point["memory"]["unplaced_bytes"])
 
 
 def _layout(group: list[Record]) -> Layout:
     point = group[0]
     mesh = point["mesh"] or {}
     axes = f", mesh {', '.join(f'{name}={length}' for name, length in mesh.items())}" if mesh else ""
+    inputs = "Inputs, once copied: between calls they lie whole on the first device" if _unplaced(point) else "Inputs"
     sides = [
         _side(title, leaves, mesh)
-        for title, leaves in (("Inputs", point["inputs"]), ("Outputs", point["outputs"]))
+        for title, leaves in ((inputs, point["inputs"]), ("Outputs", point["outputs"]))
         if leaves
     ]
-    return Layout([p["strategy"] for p in group], f"size {point['size']:,} on {on_devices(point)}{axes}", sides)
+    where = f"size {point['size']:,} on {on_devices(point)}{axes}{', inputs not placed' if _unplaced(point) else ''}"
+    return Layout([p["strategy"] for p in group], where, sides)
 
 
 def _side(title: str, leaves: list[Leaf], mesh: dict[str, int]) -> Side:

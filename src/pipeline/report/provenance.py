@@ -1,14 +1,14 @@
 """Where a sweep's numbers came from, as labelled lines."""
 
 import json
-import re
 from collections.abc import Mapping
+from typing import Any
 
 from pipeline.analysis.phrases import some
 from pipeline.analysis.points import device_kinds, on_virtual_devices
+from pipeline.sweep.provenance import without_passwords
 from pipeline.sweep.records import Results
-
-_PASSWORD = re.compile(r"""(://[^\s/:@]*:)[^\s/]+(?=@)|([?&;](?:password|pwd|token)=)[^\s&;'"]+""", re.IGNORECASE)
+from pipeline.wording import counted, format_bytes
 
 
 def provenance(results: Results) -> dict[str, str]:
@@ -25,17 +25,17 @@ def provenance(results: Results) -> dict[str, str]:
         "Commit": sweep["commit"] or "",
         "Compiled for" if sweep["verb"] == "plan" else "Devices": some(device_kinds(points)) + virtual,
         "Hosts": some(sorted({host for place in places for host in place["hosts"]}), 12),
-        "Submitted from": _pairs({key: value for key, value in sweep["hardware"].items() if key != "devices"}),
+        "Submitted from": _machine(sweep["hardware"]),
         "Versions": _pairs(sweep["versions"]),
         "Versions on the workers": ", ".join(f"{name} {version}" for name, version in sorted(others)),
         "XLA flags": "\n".join(f"{name}: {flags or '(none)'}" for name, flags in sorted(sweep["xla_flags"].items())),
     }
-    return {label: _redacted(text) for label, text in lines.items() if text}
+    return {label: without_passwords(text) for label, text in lines.items() if text}
 
 
 def config_text(results: Results) -> str:
     config = sorted(results["sweep"]["config"].items())
-    return _redacted(
+    return without_passwords(
         "\n".join(f"{key}: {json.dumps(value, ensure_ascii=False, sort_keys=True)}" for key, value in config)
     )
 
@@ -44,6 +44,7 @@ def _pairs(values: Mapping[str, object]) -> str:
     return ", ".join(f"{name} {value}" for name, value in sorted(values.items()) if value is not None)
 
 
-def _redacted(text: str) -> str:
-    """Reports get passed around, and a tracking URI can hold a password."""
-    return _PASSWORD.sub(r"\1\2***", text)
+def _machine(hardware: Mapping[str, Any]) -> str:
+    cores, memory = hardware.get("cpu_count"), hardware.get("memory_bytes")
+    parts = [hardware.get(key) for key in ("host", "system", "cpu")]
+    return ", ".join(filter(None, [*parts, cores and counted(cores, "core"), memory and format_bytes(memory)]))

@@ -14,7 +14,7 @@ def format_count(value: float) -> str:
     """In the notation that `size=` accepts, and rounded only where the exact number would be too long."""
     count = round(value)
     for step, suffix in (*_SUFFIXES, (1024, "Ki")):
-        if count >= 10_000 and count % step == 0 and count // step < 1024:
+        if count >= 1000 and count % step == 0 and count // step < 1024:
             return f"{count // step}{suffix}"
     for step, suffix in ((10**12, "T"), (10**9, "G"), (10**6, "M")):
         if count >= step:

@@ -9,6 +9,7 @@ from pipeline.wording import counted, format_bytes
 
 _MOST_SENTENCES = 10
 _MOST_CLAUSES = 6
+_TIGHT = 0.95  # of the limit
 
 
 def plan_sentences(points: Sequence[Record]) -> list[str]:
@@ -34,7 +35,8 @@ def _need(point: Record) -> int:
 
 
 def _fit_sentences(points: list[Record], grid: Grid) -> list[str]:
-    by_name = grouped(points, contender)
+    # What fits on the fewest devices comes first.
+    by_name = grouped(sorted(points, key=lambda p: (not fits(p), p["devices"] if fits(p) else _need(p))), contender)
     alike = grouped(by_name, lambda name: _fit_clauses(by_name[name], grid))
     sentences = [f"{'Each of ' if len(names) > 1 else ''}{some(names)} {clauses}." for clauses, names in alike.items()]
     if len(sentences) > _MOST_SENTENCES:
@@ -58,15 +60,16 @@ def _fewest_or_closest(points: list[Record]) -> Record:
 
 
 def _fit_clause(group: list[Record], grid: Grid) -> str:
-    sizes, several = grid.at_sizes({grid.size_of(point) for point in group}), len(group) > 1
+    sizes = f" {grid.at_sizes({grid.size_of(point) for point in group})}" if len(grid.sizes) > 1 or grid.weak else ""
     point = max(group, key=_need) if fits(group[0]) else min(group, key=_need)
     need, limit = format_bytes(_need(point)), format_bytes(point["memory"]["limit_bytes"] or 0)
     devices = counted(point["devices"], "device")
     if not fits(point):
         closest = f"at best {need} per device, on {devices}; the limit is {limit}"
-        return f"does not fit on any device count planned {sizes} ({closest})"
+        return f"does not fit on any device count planned{sizes} ({closest})"
     fewest = "" if point["devices"] == 1 else "as few as "
-    return f"fits on {fewest}{devices} {sizes} ({'up to ' if several else ''}{need} of {limit} per device)"
+    tight = ", with little to spare" if _need(point) > _TIGHT * (point["memory"]["limit_bytes"] or 0) else ""
+    return f"fits on {fewest}{devices}{sizes} ({'up to ' if len(group) > 1 else ''}{need} of {limit} per device{tight})"
 
 
 def _needs(points: list[Record], grid: Grid) -> str:

@@ -4,7 +4,7 @@ import re
 import sqlite3
 from collections.abc import Iterator
 
-from pipeline.report.tracking.uris import shown, without_passwords
+from pipeline.report.tracking.uris import redacted, shown
 from pipeline.wording import printable
 
 _LONGEST_CAUSE = 300
@@ -28,7 +28,7 @@ def explained(error: Exception, uri: str) -> TrackingError:
     status = _http_status(error)
     driver = next((f"the Python module {e.name} is missing" for e in chain if isinstance(e, ModuleNotFoundError)), None)
     cause = database or system or driver or (f"it answered with HTTP status {status}" if status else str(error))
-    cause = " ".join(without_passwords(cause or type(error).__name__, uri).split()).rstrip(".")
+    cause = " ".join(redacted(cause or type(error).__name__, uri).split()).rstrip(".")
     if len(cause) > _LONGEST_CAUSE:
         cause = cause[:_LONGEST_CAUSE] + " […]"
     sentence = printable(f"MLflow at {shown(uri)} could not be used: {cause.replace('. ', '; ')}.")

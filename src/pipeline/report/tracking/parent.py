@@ -10,7 +10,7 @@ from pipeline.report.tracking import markdown
 from pipeline.report.tracking.layout import Layout
 from pipeline.report.tracking.points import problem_of
 from pipeline.report.tracking.runs import COLOUR, DESCRIPTION, KIND, LAYOUT, ORDER, WantedRun
-from pipeline.report.tracking.uris import without_passwords
+from pipeline.report.tracking.uris import redacted
 from pipeline.report.tracking.views import route
 from pipeline.sweep.records import Results
 from pipeline.wording import counted
@@ -33,7 +33,7 @@ def parent_run(results: Results, layout: Layout, uri: str) -> WantedRun:
         "sweep",
         f"Verdict: {sweep['name']}",
         "SCHEDULED" if pending else "FINISHED",
-        {name: without_passwords(value, uri) for name, value in params.items() if value},
+        {name: redacted(value, uri) for name, value in params.items() if value},
         tags,
     )
 
@@ -61,7 +61,7 @@ def _files(folder: Path, uri: str) -> Iterator[tuple[str, bytes | Path]]:
         if (folder / name).is_file():
             # The command and the config can hold the tracking URI, and others may read this server.
             text = (folder / name).read_bytes().decode(errors="surrogateescape")
-            hidden = without_passwords(text, uri)
+            hidden = redacted(text, uri)
             yield name, folder / name if hidden == text else hidden.encode(errors="surrogateescape")
     for plot in sorted((folder / "plots").glob("[!.]*.svg")):
         yield f"plots/{plot.name}", plot

@@ -80,15 +80,6 @@ def connect(uri: str) -> Iterator[Store]:
         _close_connections(client)
 
 
-def prepare(uri: str) -> None:
-    """Pays for the import and a new database ahead of `log_sweep`. Never call it while points are being timed here."""
-    with contextlib.suppress(TrackingError), as_tracking_error(uri):  # log_sweep will meet the error again, and say so
-        load_mlflow()
-        if sqlite_path(uri):
-            with connect(uri):
-                pass
-
-
 def _file_client(path: Path, uri: str) -> "MlflowClient":
     load_mlflow()
     from mlflow import MlflowClient

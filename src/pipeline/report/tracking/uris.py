@@ -6,12 +6,12 @@ from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
 from pipeline.errors import UsageError
+from pipeline.sweep.provenance import without_passwords
 
 _DATABASE_SERVERS = ("postgresql", "mysql", "mssql")
 _SQLITE = re.compile(r"sqlite(?:\+pysqlite)?:///(.*)", re.IGNORECASE | re.DOTALL)
 # Any other "?" is part of the path.
 _SQLITE_OPTIONS = re.compile(r"\?\w+=[^/?]*$")
-_PASSWORD = re.compile(r"(://[^\s/:@]*:)[^\s/]+(?=@)|([?&;](?:password|pwd|token)=)[^\s&;'\"]+", re.IGNORECASE)
 
 
 def absolute_uri(uri: str | None, cwd: Path) -> str:
@@ -28,9 +28,7 @@ def absolute_uri(uri: str | None, cwd: Path) -> str:
         return uri
     files = scheme.lower().startswith("file") or ":" not in uri
     problem = "names a folder or file, and MLflow no longer keeps runs in files" if files else "is not one for MLflow"
-    raise UsageError(
-        f"the tracking URI '{without_passwords(uri, uri)}' {problem}; use sqlite:///PATH.db or http://HOST:PORT."
-    )
+    raise UsageError(f"the tracking URI '{redacted(uri, uri)}' {problem}; use sqlite:///PATH.db or http://HOST:PORT.")
 
 
 def sqlite_path(uri: str) -> Path | None:
@@ -68,11 +66,10 @@ def _has_host(uri: str) -> bool:
 
 
 def shown(uri: str) -> str:
-    return str(sqlite_path(uri) or without_passwords(uri, uri))
+    return str(sqlite_path(uri) or redacted(uri, uri))
 
 
-def without_passwords(text: str, uri: str = "") -> str:
-    """`text` with the password of any URL hidden, and that of `uri` even if it holds characters that need escaping."""
-    if own := re.match(r"[\w+]+://[^/:@]*(:.+@)", uri):
-        text = text.replace(own[1], ":***@")
-    return _PASSWORD.sub(lambda match: (match[1] or match[2]) + "***", text)
+def redacted(text: str, uri: str) -> str:
+    """Knowing `uri` whole, we can find its password even if that holds a slash or a space."""
+    own = re.match(r"[\w+]+://[^/:@]*(:.+@)", uri)
+    return without_passwords(text.replace(own[1], ":***@") if own else text)
