@@ -1,6 +1,9 @@
 """Seeing a sweep through: following its jobs until nothing is left to wait for, or detaching from them."""
 
 import contextlib
+import dataclasses
+import itertools
+import shlex
 import subprocess
 import sys
 import time
@@ -9,15 +12,16 @@ from collections.abc import Iterator
 from filelock import FileLock, Timeout
 
 from pipeline.cli import finish
-from pipeline.cli.progress import ProgressDisplay, job_lines
+from pipeline.cli.progress import ProgressDisplay, job_line
 from pipeline.cli.terminal import command, say, shown
 from pipeline.launch.batches import batches_to_run
-from pipeline.launch.slurm import job_parameters
+from pipeline.launch.sbatch import sbatch_options
 from pipeline.launch.supervisor import NothingLaunchedError, Supervisor
 from pipeline.sweep.folder import SweepFolder
 from pipeline.wording import counted
 
-_LOCAL_POLL_S, _SLURM_POLL_S = 0.1, 0.5
+_LOCAL_POLL_S, _SLURM_POLL_S = 0.05, 0.5
+_CANCEL_PATIENCE_S = 60
 
 
 def begin(folder: SweepFolder, notes: list[str]) -> int:
@@ -28,10 +32,8 @@ def begin(folder: SweepFolder, notes: list[str]) -> int:
         say(f"Planning {points} for {config.target.name}, in {shown(folder.path)}", "bold")
     else:
         devices = "GPUs" if manifest.platform == "gpu" else "virtual CPU devices"
-        say(
-            f"Running {points} in {batches} on {devices}{' under SLURM' * supervisor.on_slurm}, in {shown(folder.path)}",
-            "bold",
-        )
+        under = " under SLURM" if supervisor.on_slurm else ""
+        say(f"Running {points} in {batches} on {devices}{under}, in {shown(folder.path)}", "bold")
     for note in notes + [
         f"{w.name} has no IN_SPECS: {w.default_specs}." for w in manifest.workloads.values() if w.default_specs
     ]:
@@ -49,60 +51,55 @@ def follow(
     folder: SweepFolder, supervisor: Supervisor, *, reopen: bool = False, tracking: finish.TrackingChoice | None = None
 ) -> int:
     try:
-        with ProgressDisplay(folder, supervisor) as display, _when_free(folder, supervisor, display) as waited:
+        with ProgressDisplay(folder, supervisor) as display, _when_free(folder, supervisor, display):
             supervisor.reload()
-            if reopen and not waited:  # else another process has just tried all that
-                supervisor.reopen()
             try:
+                if reopen:
+                    supervisor.reopen()
                 while True:
                     supervisor.step(submit=True)
                     display.update()
-                    if not supervisor.live and not supervisor.unsubmitted:
+                    if not supervisor.busy:
                         break
-                    time.sleep(_SLURM_POLL_S if supervisor.on_slurm else _LOCAL_POLL_S)
-            except (KeyboardInterrupt, OSError):
+                    _pause(supervisor)
+            except BaseException:
                 if not supervisor.on_slurm:
                     stop(supervisor)
                 raise
     except KeyboardInterrupt:
-        say("\nInterrupted. Finished points are kept.", "bold")
-        _say_what_is_left(folder, supervisor)
-        return finish.PENDING
+        return _interrupted(folder, supervisor)
+    except BrokenPipeError:
+        raise
     except OSError as error:
-        say(
-            f"Cannot write {error.filename or folder.path}: {error.strerror or error}. Finished points are kept.", "red"
-        )
+        problem = f"{error.filename or folder.path}: {error.strerror or error}"
+        say(f"Cannot write {problem}. Finished points are kept.", "bold red")
         _say_what_is_left(folder, supervisor)
     return finish.conclude(folder, tracking)
 
 
-def detach(folder: SweepFolder, supervisor: Supervisor, *, reopen: bool = False) -> int:
-    with lock_if_free(folder) as free:
-        if free and reopen:
-            supervisor.reopen()
-        if free and supervisor.on_slurm:
-            supervisor.step(submit=True)
-            time.sleep(_SLURM_POLL_S)
-            supervisor.step(submit=True)  # a request that can never start shows by now
-    if supervisor.on_slurm:
-        supervisor.look()
-        if supervisor.unsubmitted:
-            say(
-                f"{counted(len(supervisor.unsubmitted), 'batch')} must wait for a free place among cluster.max_jobs; `resume` submits them."
-            )
-        if not supervisor.live:
-            return finish.conclude(folder)
-        for line in job_lines(supervisor):
-            say(line, indent=2)
-    else:  # local batches run one after another, so something has to stay and start them
-        with (folder.path / "detached.log").open("a") as log:
-            subprocess.Popen(
-                [sys.executable, "-m", __name__, str(folder.path)],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
+def detach(
+    folder: SweepFolder, supervisor: Supervisor, *, reopen: bool = False, tracking: finish.TrackingChoice | None = None
+) -> int:
+    try:
+        if is_driven(folder):
+            say("Another process is already driving this sweep.")
+        elif not supervisor.on_slurm:
+            _leave_a_driver(folder, tracking or finish.TrackingChoice())
+        else:
+            _submit_once(folder, supervisor, reopen=reopen)
+            if not supervisor.live:
+                return finish.conclude(folder, tracking)
+            for progress in supervisor.progress:
+                say(job_line(progress), indent=2)
+            if waiting := supervisor.unsubmitted:
+                say(
+                    f"The queue has no place for {counted(len(waiting), 'batch')} yet (cluster.max_jobs, or the "
+                    "site's limit). Only `resume` submits the rest.",
+                    "yellow",
+                )
+            say("Nothing watches the jobs now: what a time limit cuts off waits for `resume`, and so does MLflow.")
+    except KeyboardInterrupt:
+        return _interrupted(folder, supervisor)
     say("Detached. From any shell:", "bold")
     for verb in ("status", "resume", "cancel"):
         say(command(verb, folder.path), indent=2)
@@ -110,15 +107,21 @@ def detach(folder: SweepFolder, supervisor: Supervisor, *, reopen: bool = False)
 
 
 def stop(supervisor: Supervisor) -> None:
-    """Cancel every job, and wait until they are gone."""
+    """Cancel every job, and wait until they are gone. Those that will not go stay in `supervisor.live`."""
+    deadline = time.monotonic() + _CANCEL_PATIENCE_S
     supervisor.look()
-    while supervisor.live and not all(p.state and p.state.name == "UNKNOWN" for p in supervisor.live):
-        supervisor.cancel()
-        time.sleep(_SLURM_POLL_S if supervisor.on_slurm else _LOCAL_POLL_S)
-        supervisor.look()
     supervisor.cancel()
+    while any(p.state and p.state.name != "UNKNOWN" for p in supervisor.live) and time.monotonic() < deadline:
+        _pause(supervisor)
+        supervisor.look()
+        supervisor.cancel()
     with contextlib.suppress(OSError):  # a full disk may be why we stop
         supervisor.step(submit=False)
+
+
+def is_driven(folder: SweepFolder) -> bool:
+    with lock_if_free(folder, timeout_s=0.5) as free:  # `status` holds it for a moment too
+        return not free
 
 
 def supervision_lock(folder: SweepFolder) -> FileLock:
@@ -138,49 +141,73 @@ def lock_if_free(folder: SweepFolder, timeout_s: float = 0) -> Iterator[bool]:
 
 
 @contextlib.contextmanager
-def _when_free(folder: SweepFolder, supervisor: Supervisor, display: ProgressDisplay) -> Iterator[bool]:
-    """Yields whether it had to wait, watching meanwhile."""
-    waited = False
-    while True:
+def _when_free(folder: SweepFolder, supervisor: Supervisor, display: ProgressDisplay) -> Iterator[None]:
+    """Takes the lock, and watches for as long as another process has it."""
+    for attempt in itertools.count():
         with lock_if_free(folder, timeout_s=1) as free:
             if free:
-                yield waited
+                yield
                 return
-        if not waited:
+        if attempt == 0:
             say("Another process is driving this sweep; following it.")
-        waited = True
         supervisor.reload()
         supervisor.look()
         display.update()
 
 
+def _submit_once(folder: SweepFolder, supervisor: Supervisor, *, reopen: bool) -> None:
+    with supervision_lock(folder):
+        supervisor.reload()
+        if reopen:
+            supervisor.reopen()
+        # A request that can never start shows within a few polls, and its job is then cancelled.
+        for _ in range(4):
+            supervisor.step(submit=True)
+            _pause(supervisor)
+        supervisor.step(submit=True)
+
+
+def _leave_a_driver(folder: SweepFolder, tracking: finish.TrackingChoice) -> None:
+    """Local batches run one after another, so something has to stay and start them."""
+    choices = [f"tracking.{name}={value}" for name, value in dataclasses.asdict(tracking).items() if value]
+    with (folder.path / "detached.log").open("a") as log:
+        driver = subprocess.Popen(
+            [sys.executable, "-m", "pipeline", "resume", str(folder.path), *choices],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+    while driver.poll() is None and not is_driven(folder):  # or a `cancel` typed at once could come before it
+        time.sleep(0.1)
+    say(f"Process {driver.pid} drives the sweep, and writes to {shown(folder.path / 'detached.log')}.")
+
+
+def _pause(supervisor: Supervisor) -> None:
+    time.sleep(_SLURM_POLL_S if supervisor.on_slurm else _LOCAL_POLL_S)
+
+
+def _interrupted(folder: SweepFolder, supervisor: Supervisor) -> int:
+    say("\nInterrupted. Finished points are kept.", "bold")
+    _say_what_is_left(folder, supervisor)
+    return finish.PENDING
+
+
 def _say_what_is_left(folder: SweepFolder, supervisor: Supervisor) -> None:
-    if supervisor.live:
-        say("Still running or queued:")
-        for line in job_lines(supervisor, supervisor.live):
-            say(line, indent=2)
-        say(f"To cancel:    {command('cancel', folder.path)}")
-        say(f"To re-attach: {command('resume', folder.path)}")
-    else:
+    if not supervisor.live and not is_driven(folder):
         say(f"Nothing is still running, so there is nothing to cancel. To go on: {command('resume', folder.path)}")
+        return
+    say("Still running, queued or waiting to be submitted:")
+    for progress in supervisor.live + supervisor.unsubmitted:
+        say(job_line(progress), indent=2)
+    say(f"To cancel:    {command('cancel', folder.path)}")
+    say(f"To re-attach: {command('resume', folder.path)}")
 
 
 def _show_jobs_of_a_run(folder: SweepFolder) -> None:
-    cluster = folder.manifest.config.cluster
     batches = batches_to_run(folder.manifest.points)
     say(f"A run would submit {counted(len(batches), 'job')} to SLURM; a plan submits none.")
     for batch in batches:
-        parameters = job_parameters(batch, cluster)
-        options = parameters.pop("additional_parameters")
-        options = {
-            k: v for k, v in parameters.items() if v and k not in ("setup", "srun_args", "stderr_to_stdout")
-        } | options
-        flags = [f"--{k.replace('_', '-')}{'' if v is True else f'={v}'}" for k, v in options.items() if k != "signal"]
-        say(f"{batch.name} ({counted(len(batch.points), 'point')}): sbatch {' '.join(flags)}", indent=2)
-
-
-if __name__ == "__main__":  # the process that a local `detach=true` leaves behind
-    from pathlib import Path
-
-    _folder = SweepFolder(Path(sys.argv[1]))
-    sys.exit(follow(_folder, Supervisor(_folder, say)))
+        options = sbatch_options(batch, folder.manifest.config.cluster)
+        flags = [f"--{name}" if value is True else f"--{name}={value}" for name, value in options.items()]
+        say(f"{batch.name} ({counted(len(batch.points), 'point')}): sbatch {shlex.join(flags)}", indent=2)

@@ -42,6 +42,9 @@ def conclude(folder: SweepFolder, tracking: TrackingChoice | None = None, fail_o
         say(f"Cannot write {error.filename or folder.path}: {error.strerror or error}.", "bold red")
         say(f"The points' records are safe. Make room, then: {command('collect', folder.path)}")
         tracked = written = False
+    except KeyboardInterrupt:
+        say(f"\nInterrupted. The points' records are safe. For the rest: {command('collect', folder.path)}")
+        tracked, written = False, True
     if any(record["status"] == "pending" for record in results["points"]):
         say(f"To run the pending points: {command('resume', folder.path)}")
     status = exit_status(results, folder.manifest.config.fail_on if fail_on is None else fail_on)

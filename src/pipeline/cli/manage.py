@@ -1,12 +1,13 @@
 """The verbs that work on sweep folders: status, resume, cancel, collect, compare and ui."""
 
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
 from pipeline.cli import drive, finish
 from pipeline.cli.arguments import Arguments
 from pipeline.cli.compare import compare_results
-from pipeline.cli.progress import job_lines
+from pipeline.cli.progress import job_line
 from pipeline.cli.terminal import command, console, say
 from pipeline.cli.ui import serve
 from pipeline.errors import UsageError
@@ -20,6 +21,7 @@ from pipeline.sweep.folder import SweepFolder, read_results
 from pipeline.sweep.quantities import parse_count
 from pipeline.sweep.records import Results
 from pipeline.sweep.yaml_files import load_mapping
+from pipeline.wording import counted
 
 _TRACKING_KEYS = ("tracking.uri", "tracking.experiment")
 
@@ -28,15 +30,12 @@ def verb_status(arguments: Arguments) -> int:
     _options(arguments, ())
     folder = _one_folder(arguments)
     supervisor = _caught_up(folder)
-    for line in job_lines(supervisor):
-        say(line)
+    for progress in supervisor.progress:
+        say(job_line(progress))
     results = assemble(folder)
     finish.show(results, folder)
-    pending = any(record["status"] == "pending" for record in results["points"])
-    say(
-        f"\nTo {'follow or finish it' if pending else 'bring the report and MLflow up to date'}: "
-        + command("resume" if pending else "collect", folder.path)
-    )
+    say()
+    _say_what_comes_next(folder, supervisor, results)
     return finish.exit_status(results, folder.manifest.config.fail_on)
 
 
@@ -47,7 +46,7 @@ def verb_resume(arguments: Arguments) -> int:
     supervisor = Supervisor(folder, say)
     folder.cancelled.unlink(missing_ok=True)
     if detach:
-        return drive.detach(folder, supervisor, reopen=True)
+        return drive.detach(folder, supervisor, reopen=True, tracking=tracking)
     return drive.follow(folder, supervisor, reopen=True, tracking=tracking)
 
 
@@ -55,16 +54,22 @@ def verb_cancel(arguments: Arguments) -> int:
     tracking = _tracking(_options(arguments, _TRACKING_KEYS))
     folder = _one_folder(arguments)
     supervisor = Supervisor(folder, say)
-    folder.cancelled.touch()  # a process that drives the sweep sees this, and submits no more
+    with contextlib.suppress(OSError):  # a full disk must not keep jobs alive
+        folder.cancelled.touch()  # a process that drives the sweep sees this, and submits no more
     supervisor.look()
-    ended = job_lines(supervisor, supervisor.live)
+    were_live = supervisor.live
     supervisor.cancel()
     with drive.supervision_lock(folder):
         supervisor.reload()
         drive.stop(supervisor)
-    say("Cancelled:" if ended else "No job was running or queued.", "bold")
-    for line in ended:
-        say(line, indent=2)
+    gone = [progress for progress in were_live if progress.state is None]
+    for heading, chosen in (("Ended:", gone), ("SLURM has not confirmed the end of:", supervisor.live)):
+        if chosen:
+            say(heading, "bold")
+        for progress in chosen:
+            say(job_line(progress), indent=2)
+    if not were_live:
+        say("No job was running or queued.", "bold")
     return finish.conclude(folder, tracking)
 
 
@@ -138,6 +143,23 @@ def _caught_up(folder: SweepFolder) -> Supervisor:
     except (UsageError, OSError) as error:  # a copy on a machine without SLURM, a full disk, a colleague's folder
         say(f"Its jobs cannot be followed from here: {error}", "yellow")
     return supervisor
+
+
+def _say_what_comes_next(folder: SweepFolder, supervisor: Supervisor, results: Results) -> None:
+    pending = {record["id"] for record in results["points"] if record["status"] == "pending"}
+    orphans = pending - {point.id for progress in supervisor.live for point in progress.batch.points}
+    driven = False
+    with contextlib.suppress(OSError):  # a folder that we may only read
+        driven = bool(pending) and drive.is_driven(folder)
+    if not pending:
+        say(f"To bring the report and MLflow up to date: {command('collect', folder.path)}")
+    elif driven:
+        say(f"Another process is driving this sweep. To follow it: {command('resume', folder.path)}")
+    elif orphans:
+        say(f"No job is running or queued for {counted(len(orphans), 'pending point')}.", "yellow")
+        say(f"To run what is left: {command('resume', folder.path)}")
+    else:
+        say(f"To follow its jobs, and log the results when they end: {command('resume', folder.path)}")
 
 
 def _results_at(path: Path) -> Results:

@@ -1,6 +1,5 @@
-"""Progress while jobs run: a live block on a terminal, and one line for each change in a pipe or a log."""
+"""Progress while jobs run: a live block on a terminal, and in a pipe or a log one line for each new state of a job."""
 
-from collections.abc import Sequence
 from types import TracebackType
 
 from rich.live import Live
@@ -13,6 +12,7 @@ from pipeline.sweep.launches import Launch
 from pipeline.wording import counted, printable
 
 _MOST_LINES = 20
+_PASSING = ("SUBMITTED", "COMPLETING")  # states that the next poll replaces
 
 
 class ProgressDisplay:
@@ -22,6 +22,7 @@ class ProgressDisplay:
         # Redrawn only on a change: a spinner would take CPU time from the calls being timed.
         self._live = Live(console=console, auto_refresh=False, transient=True) if console.is_terminal else None
         self._shown: list[str] = []
+        self._told = {p.job.name: _state(p) for p in supervisor.progress if p.job and p.job.ended}
 
     def __enter__(self) -> "ProgressDisplay":
         if self._live:
@@ -34,37 +35,48 @@ class ProgressDisplay:
 
     def update(self) -> None:
         if self._live is None:
-            lines = job_lines(self._supervisor, [progress for progress in self._supervisor.progress if progress.job])
-            for line in lines:
-                if line not in self._shown:
-                    say(line, "dim", indent=2)
-        else:
-            live = self._supervisor.live[:_MOST_LINES]
-            done = len(self._points) - sum(progress.left for progress in self._supervisor.progress)
-            filled = 30 * done // len(self._points)
-            lines = [f"{'█' * filled}{'░' * (30 - filled)} {done} of {counted(len(self._points), 'point')}"]
-            lines += [
-                f"  {line}{self._activity(p)}" for p, line in zip(live, job_lines(self._supervisor, live), strict=True)
-            ]
-            if lines != self._shown:
-                self._live.update(Text(printable("\n".join(lines)), no_wrap=True, overflow="ellipsis"), refresh=True)
-        self._shown = lines
+            self._tell_changes()
+        elif (lines := self._block()) != self._shown:
+            self._live.update(Text(printable("\n".join(lines)), no_wrap=True, overflow="ellipsis"), refresh=True)
+            self._shown = lines
+
+    def _tell_changes(self) -> None:
+        for progress in self._supervisor.progress:
+            state = _state(progress)
+            if progress.job and state not in (*_PASSING, self._told.get(progress.job.name)):
+                self._told[progress.job.name] = state
+                say(job_line(progress), "dim", indent=2)
+
+    def _block(self) -> list[str]:
+        everything = self._supervisor.progress
+        total = sum(len(progress.batch.points) for progress in everything)
+        done = total - sum(progress.left for progress in everything)
+        filled = 30 * done // total
+        lines = [f"{'█' * filled}{'░' * (30 - filled)} {done:,} of {counted(total, 'point')}"]
+        live = sorted(self._supervisor.live, key=lambda progress: _state(progress) != "RUNNING")
+        room = max(1, min(_MOST_LINES, console.height - 4))
+        lines += [f"  {job_line(progress)}{self._activity(progress)}" for progress in live[:room]]
+        if live[room:]:
+            lines.append(f"  and {counted(len(live[room:]), 'more job')}")
+        if later := self._supervisor.unsubmitted:
+            lines.append(f"  {counted(len(later), 'batch')} still to be submitted")
+        return lines
 
     def _activity(self, progress: Progress) -> str:
-        launch = Launch.last_in(progress.job.folder) if progress.job else None
+        launch = Launch.newest_in(progress.job.folder) if progress.job else None
         activity = launch.activity() if launch else None
-        if activity is None or progress.state is None or progress.state.phase != "running":
+        if activity is None or _state(progress) != "RUNNING" or not progress.left:
             return ""
         point = self._points[activity["point"]]
         strategy = "" if activity["stage"] == "timing" else f" {point.strategy}"  # they take turns too fast to show
         return f", {activity['stage']} {point.workload}{strategy} at size {point.size:,}"
 
 
-def job_lines(supervisor: Supervisor, chosen: Sequence[Progress] | None = None) -> list[str]:
-    lines = []
-    for progress in supervisor.progress if chosen is None else chosen:
-        job, total = progress.job, len(progress.batch.points)
-        state = progress.state or (job and job.ended) or "ENDED"
-        where = f"job {job.id or job.name} {state}" if job else "not submitted"
-        lines.append(f"{progress.batch.name}: {where}, {total - progress.left} of {counted(total, 'point')} done")
-    return lines
+def job_line(progress: Progress) -> str:
+    job, total = progress.job, len(progress.batch.points)
+    where = "not submitted" if job is None else " ".join(filter(None, ["job", job.id, _state(progress)]))
+    return f"{progress.batch.name}: {where}, {total - progress.left:,} of {counted(total, 'point')} done"
+
+
+def _state(progress: Progress) -> str:
+    return str(progress.state or (progress.job and progress.job.ended) or "ENDED")

@@ -2,12 +2,13 @@
 
 import re
 import signal
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from pipeline.sweep.folder import SweepFolder
-from pipeline.sweep.launches import START, STORAGE_EXIT, Exit, Launch, Outcome, log_path, tail
+from pipeline.sweep.launches import IMPORT, START, STORAGE_EXIT, WAIT, Exit, Launch, Outcome, log_path, tail
 from pipeline.sweep.points import Point
 from pipeline.sweep.records import Failure
 from pipeline.wording import listed
@@ -38,33 +39,42 @@ def failure(folder: SweepFolder, stage: str, rank: int | None, log: Path, detail
 
 
 def active_point(folder: SweepFolder, launch: Launch) -> tuple[Point, str] | None:
-    """The unfinished point that the ranks were on, and its stage. Between two points, the next one in line."""
-    activity, done = launch.activity(), folder.recorded_ids()
-    if activity is None:
+    """The point that the ranks were on, and its stage. None before the first point and between two."""
+    activity = launch.activity()
+    if activity is None or activity["point"] in folder.recorded_ids():
         return None
-    left = [point_id for point_id in (activity["point"], *(launch.point_ids() or ())) if point_id not in done]
-    point = next((point for point in folder.manifest.points if left and point.id == left[0]), None)
-    return None if point is None else (point, activity["stage"])
+    return next((point, activity["stage"]) for point in folder.manifest.points if point.id == activity["point"])
 
 
 def settle(folder: SweepFolder, launch: Launch, job: str) -> Outcome | None:
-    """Write the record of the point that killed the launch. If none did, return what else went wrong."""
-    exits = launch.exits()
+    """Write the record of the point that killed the launch. If none did, return why another launch is pointless."""
+    exits, done = launch.exits(), folder.recorded_ids()
     for rank, ended in exits.items():
         if ended["code"] == STORAGE_EXIT:
-            where = failure(folder, "", rank, log_path(launch.path.parent, job, rank))
-            return Outcome(kind="storage", reason=f"Rank {rank} cannot write to {folder.path}.", failure=where)
+            return storage_outcome(folder, launch, job, rank)
     active = active_point(folder, launch)
-    if active is None and launch.activity() is not None:
-        return None  # every point has its record
+    # In these cases the launch has written a record, so launching again cannot become a loop.
+    if launch.wants_fresh_start() or (active is None and launch.activity() is not None):
+        return None
+    if any((fault := launch.fault(rank)) and not fault["secondary"] and fault["point"] in done for rank in exits):
+        return None  # a rank gave up waiting just as the others came to agree with it
     point, stage = active or (None, START)
     cause = min(_cause(launch, job, rank, exits, stage, point) for rank in exits)
     where = failure(folder, stage, cause.rank, log_path(launch.path.parent, job, cause.rank), cause.details)
     if point is None:
         return Outcome(kind="cannot_start", reason=cause.reason, failure=where)
-    failed = where if cause.status == "failed" else None
-    folder.write_record(point.record(cause.status, folder.manifest.platform, cause.reason, failed))
+    left = set(launch.point_ids() or ()) - done
+    alike = [other for other in folder.manifest.points if other.id in left and other.workload == point.workload]
+    for victim in alike if stage == IMPORT else [point]:
+        failed = where if cause.status == "failed" else None
+        folder.write_record(victim.record(cause.status, folder.manifest.platform, cause.reason, failed))
     return None
+
+
+def storage_outcome(folder: SweepFolder, launch: Launch, job: str, rank: int) -> Outcome:
+    where = failure(folder, "", rank, log_path(launch.path.parent, job, rank))
+    reason = f"rank {rank} cannot write to the sweep folder: a disk may be full, or a quota used up"
+    return Outcome(kind="storage", reason=reason, failure=where)
 
 
 def _cause(launch: Launch, job: str, rank: int, exits: dict[int, Exit], stage: str, point: Point | None) -> _Cause:
@@ -92,17 +102,31 @@ def _cause(launch: Launch, job: str, rank: int, exits: dict[int, Exit], stage: s
 
 
 def _timeout(launch: Launch, ranks: list[int], stage: str, point: Point | None) -> _Cause:
-    stacks = {rank: _stack(launch, rank) for rank in ranks}
-    # A rank that had finished the step was waiting for the others, or saw them go.
-    waiting = [rank for rank in ranks if "worker/team.py" in stacks[rank] or (launch.fault(rank) and not stacks[rank])]
-    rank = next((rank for rank in ranks if rank not in waiting), ranks[0])
-    frames = [(path, line) for path, line in _FRAME.findall(stacks[rank]) if is_users(path)]
-    place = f" at {Path(frames[0][0]).name}:{frames[0][1]}" if frames else ""
+    stuck: dict[str, list[int]] = defaultdict(list)  # by their place in the user's code, if they were in it
+    waiting = []
+    for rank in ranks:
+        stack, fault = _stack(launch, rank), launch.fault(rank)
+        if "worker/team.py" in stack or (not stack and fault and fault["stage"] == WAIT):
+            waiting.append(rank)
+        elif stack:
+            frames = [(path, line) for path, line in _FRAME.findall(stack) if is_users(path)]
+            stuck[f" at {Path(frames[0][0]).name}:{frames[0][1]}" if frames else ""].append(rank)
+    # The odd one out is the likeliest cause: the others wait for it in a collective.
+    groups = sorted(stuck.items(), key=lambda group: (not group[0], len(group[1]))) or [("", waiting)]
     limit = f"timeout_s={point.timeout_s:g}" if point else "cluster.startup_timeout_s"
-    others = [other for other in waiting if other != rank]
-    hint = f", while rank {listed(others[:8])} had finished that step: did it skip a collective?" if others else "."
-    reason = f"It timed out at {limit}: rank {rank} was still {stage}{place}{hint if point else '.'}"
-    return _Cause(_TIMEOUT, 0, rank, reason, stacks[rank] or None)
+    where = "; ".join(
+        f"{_ranks(group)} {'were' if group[1:] else 'was'} still {stage}{place}" for place, group in groups[:3]
+    )
+    hint = ""
+    if point and stuck and waiting:
+        hint = f", while {_ranks(waiting)} had finished that step, as when a rank skips a collective"
+    rank = groups[0][1][0]
+    return _Cause(_TIMEOUT, 0, rank, f"It timed out at {limit}: {where}{hint}.", _stack(launch, rank) or None)
+
+
+def _ranks(ranks: list[int]) -> str:
+    named = [*ranks[:8], f"{len(ranks) - 8} more"] if len(ranks) > 8 else ranks
+    return f"rank{'s' * (len(ranks) > 1)} {listed(named)}"
 
 
 def _stack(launch: Launch, rank: int) -> str:

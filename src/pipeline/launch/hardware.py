@@ -21,7 +21,7 @@ def resolve(config: Config, *, planning: bool) -> tuple[Cluster, Machines, list[
         if not planning:
             slurm_tools.require_slurm()
         per_node = cluster.gpus_per_node or (config.target.gpus_per_node if planning else None)
-        per_node = per_node or slurm_tools.gpus_per_node(cluster.partition)
+        per_node = per_node or slurm_tools.gpus_per_node(cluster.partition, cluster.gpu_type)
         return dataclasses.replace(cluster, gpus_per_node=per_node), Machines(gpus_per_node=per_node), []
     if planning or cluster.platform == "cpu":
         return cluster, Machines(), []

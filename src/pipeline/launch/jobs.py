@@ -10,6 +10,7 @@ from typing import Literal, Protocol
 
 from pipeline.launch.batches import Batch
 from pipeline.sweep.files import names_in, read_json, write_json
+from pipeline.sweep.folder import Manifest
 
 
 @dataclass
@@ -18,6 +19,7 @@ class Job:
     name: str
     id: str | None = None  # None if the submitting process died before it could note one
     ended: str | None = None  # its last state, once its end has been dealt with
+    parked: bool = False  # its unfinished points were left for `resume`
 
     @classmethod
     def latest(cls, batch_folder: Path, sweep_id: str) -> "Job | None":
@@ -26,7 +28,7 @@ class Job:
             return None
         job = cls._numbered(batch_folder, sweep_id, number)
         noted = read_json(job.folder / "job.json") or {}
-        job.id, job.ended = noted.get("id"), noted.get("ended")
+        job.id, job.ended, job.parked = noted.get("id"), noted.get("ended"), noted.get("parked", False)
         return job
 
     @classmethod
@@ -41,7 +43,8 @@ class Job:
         return cls(batch_folder / str(number), f"shardsweep-{sweep_id[-8:]}-{batch_folder.name}-{number}")
 
     def save(self) -> None:
-        write_json(self.folder / "job.json", {"name": self.name, "id": self.id, "ended": self.ended})
+        noted = {"name": self.name, "id": self.id, "ended": self.ended, "parked": self.parked}
+        write_json(self.folder / "job.json", noted)
 
 
 def latest_number(batch_folder: Path) -> int:
@@ -53,6 +56,7 @@ class JobState:
     phase: Literal["waiting", "running", "ended", "hopeless"]  # hopeless: waiting, and never to start
     name: str  # in the executor's words
     reason: str | None = None
+    killed_rank: int | None = None  # the rank whose sudden death, shepherd and all, ended the job
 
     def __str__(self) -> str:
         return f"{self.name} ({self.reason})" if self.reason else self.name
@@ -78,6 +82,11 @@ class Executor(Protocol):
     def cancel(self, job: Job) -> None: ...
 
 
+def submitted_environment(manifest: Manifest) -> dict[str, str | None]:
+    """The variables that shape a measurement, as at submission: those of a later shell must not join in."""
+    return {name: None for name in os.environ if name.startswith(("XLA_", "JAX_", "NCCL_"))} | manifest.environment
+
+
 @contextlib.contextmanager
 def environment(changes: Mapping[str, str | None]) -> Iterator[None]:
     """submitit passes on this process's environment, and takes no other. None removes a variable."""
@@ -99,9 +108,18 @@ def _apply(changes: Mapping[str, str | None]) -> None:
 
 @contextlib.contextmanager
 def signals_held() -> Iterator[None]:
-    """Ctrl-C cannot cut a submission in two. A local job inherits that, and is ended by us, not by the terminal."""
-    previous = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    """Ctrl-C and SIGTERM wait for the end of a submission.
+
+    What we start meanwhile never sees Ctrl-C: a local job is ended by us, not by the terminal.
+    """
+    arrived: list[int] = []
+    handlers = {n: signal.signal(n, lambda n, _: arrived.append(n)) for n in (signal.SIGINT, signal.SIGTERM)}
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # unlike a handler, children inherit it
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, previous)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    if arrived:
+        signal.raise_signal(arrived[0])

@@ -5,13 +5,15 @@ the same job, so that a crashing point costs no second wait in the queue and nee
 """
 
 import contextlib
+import errno
 import itertools
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import psutil
@@ -25,7 +27,8 @@ from pipeline.sweep.folder import SweepFolder
 from pipeline.sweep.launches import START, Exit, Launch, Outcome, log_path
 from pipeline.wording import format_bytes, listed
 
-_POLL_S = 0.1
+_POLL_S = 0.1  # while a worker runs, whose timed calls a busier loop would disturb
+_QUICK_POLL_S = 0.02
 _SILENCE_S = 20  # a shepherd that has not answered for this long is taken to be lost with its node
 _LAST_WORDS_S = 0.4  # for a worker to write down its own side, before it is ended for another's fault
 _MEMORY_RESERVE = 0.04  # of what was free at the start
@@ -37,16 +40,6 @@ def tend(sweep: str, job_folder: str, restore: Mapping[str, str | None]) -> None
     with environment(restore):
         if not _Shepherd(SweepFolder(Path(sweep)), Path(job_folder)).run():
             sys.exit(1)
-
-
-def kill_trees(roots: Iterable[psutil.Process]) -> None:
-    doomed = []
-    for root in roots:
-        with contextlib.suppress(psutil.Error):
-            doomed += [root, *root.children(recursive=True)]
-    for process in doomed:
-        with contextlib.suppress(psutil.Error):
-            process.kill()
 
 
 class _Shepherd:
@@ -68,8 +61,14 @@ class _Shepherd:
                 return False
             if not launch.point_ids():
                 break
-            launch.write_exit(self._rank, self._watch_worker(launch))
-            if self._rank == 0 and (outcome := self._settle(launch)):
+            try:
+                launch.write_exit(self._rank, self._watch_worker(launch))
+                outcome = self._settle(launch) if self._rank == 0 else None
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
+                    raise
+                outcome = blame.storage_outcome(self._folder, launch, self._job.job_id, self._rank)
+            if outcome:
                 launch.write_outcome(outcome)
                 return False
         return True
@@ -103,20 +102,25 @@ class _Shepherd:
             env=self._worker_environment(),
             stdin=subprocess.DEVNULL,
             pass_fds=[lifeline],
+            process_group=0,  # so that what a workload starts ends with it
         )
+        with contextlib.suppress(OSError):  # if memory runs out, the kernel shall kill the worker and leave us to tell
+            Path(f"/proc/{worker.pid}/oom_score_adj").write_text("1000")
         process, reserve = psutil.Process(worker.pid), _MEMORY_RESERVE * host_memory.available_bytes()
+        reaper = threading.Thread(target=worker.wait, daemon=True)  # wait(timeout) would poll
+        reaper.start()
         reason = None
-        while not _has_ended(worker, _POLL_S):
-            if launch.has("abort") and not _has_ended(worker, _LAST_WORDS_S):
+        while not _has_ended(reaper, _POLL_S):
+            if launch.has("abort") and not _has_ended(reaper, _LAST_WORDS_S):
                 break
             if reason := _hoarding(process, reserve):
                 break
-        ended = Exit(time=time.time(), code=worker.poll(), reason=reason)
-        if ended["code"] is None:
-            kill_trees([process])
-        elif ended["code"] == -signal.SIGTERM:
+        ended = Exit(time=time.time(), code=worker.returncode, reason=reason)
+        with contextlib.suppress(OSError):
+            os.killpg(worker.pid, signal.SIGKILL)
+        if ended["code"] == -signal.SIGTERM:
             time.sleep(2)  # if the whole job is being ended, our own signal is on its way, and no point is to blame
-        worker.wait()
+        reaper.join()
         os.close(lifeline)
         os.close(held)
         return ended
@@ -130,7 +134,11 @@ class _Shepherd:
             os.environ.get("XLA_FLAGS", ""),
             manifest.sweep["xla_flags"][self._batch.xla_flags] if self._batch.xla_flags else "",
         ]
-        return os.environ | {
+        # NCCL would listen on an interface of its own choosing.
+        interface = "lo" if self._batch.nodes == 1 else self._cluster.interface
+        return {
+            **({"NCCL_SOCKET_IFNAME": f"={interface}"} if on_gpu and interface else {}),
+            **os.environ,
             # Named, so that JAX fails where it would fall back to the CPU. Callbacks need the CPU beside the GPU.
             "JAX_PLATFORMS": "cuda,cpu" if on_gpu else "cpu",
             "XLA_FLAGS": " ".join(filter(None, flags)),
@@ -149,15 +157,15 @@ class _Shepherd:
             failure = blame.failure(
                 self._folder, "", missing[0], log_path(self._job_folder, self._job.job_id, missing[0])
             )
-            return Outcome(kind="lost", reason=f"Rank {listed(missing[:8])} fell silent.", failure=failure)
+            return Outcome(kind="lost", reason=f"rank {listed(missing[:8])} fell silent", failure=failure)
         if all(ended["code"] == 0 for ended in exits.values()) and not self._points_left():
             return None
         return blame.settle(self._folder, launch, self._job.job_id)
 
 
-def _has_ended(worker: subprocess.Popen[bytes], timeout_s: float) -> bool:
-    time.sleep(0 if worker.poll() is not None else timeout_s)  # Popen.wait would wake often, during timed calls
-    return worker.poll() is not None
+def _has_ended(reaper: threading.Thread, timeout_s: float) -> bool:
+    reaper.join(timeout_s)
+    return not reaper.is_alive()
 
 
 def _hoarding(worker: psutil.Process, reserve: float) -> str | None:
@@ -172,6 +180,6 @@ def _hoarding(worker: psutil.Process, reserve: float) -> str | None:
 
 
 def _wait(condition: Callable[[], bool], timeout_s: float) -> None:
-    deadline = time.monotonic() + timeout_s
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(_POLL_S / 2)
+    start = time.monotonic()
+    while not condition() and (waited := time.monotonic() - start) < timeout_s:
+        time.sleep(_QUICK_POLL_S if waited < 1 else _POLL_S)

@@ -3,22 +3,20 @@
 submitit's own polling needs sacct, which some sites lack, and backs off until it reports a failure minutes late.
 """
 
-import getpass
+import contextlib
+import io
 import os
 import re
-import shlex
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import submitit
-from submitit.core.utils import FailedJobError
+from submitit.core.utils import FailedJobError, FailedSubmissionError
 
-from pipeline.launch import shepherd
+from pipeline.launch import sbatch, shepherd
 from pipeline.launch.batches import Batch
-from pipeline.launch.jobs import Job, JobState, RefusedError, environment
+from pipeline.launch.jobs import Job, JobState, RefusedError, environment, submitted_environment
 from pipeline.launch.slurm_tools import require_slurm, run_slurm
-from pipeline.sweep.config import Cluster
 from pipeline.sweep.folder import SweepFolder
 from pipeline.sweep.launches import Launch, log_path, tail
 
@@ -36,10 +34,12 @@ _LAST_WORDS = {
     "DUE TO TIME LIMIT": "TIMEOUT",
     "DUE TO PREEMPTION": "PREEMPTED",
     "DUE TO NODE FAILURE": "NODE_FAIL",
+    "DUE TO JOB REQUEUE": "CANCELLED",  # and it never started again
     "oom-kill": "OUT_OF_MEMORY",
     "oom_kill": "OUT_OF_MEMORY",
     "*** JOB": "CANCELLED",
 }
+_TASK_ENDED = re.compile(r"srun: error: \S+: tasks? (\d+)\S*: (.*)")
 # The controller is shared with everyone: ask often only just after a change.
 _POLL_S = (0.5, 15.0)
 
@@ -53,29 +53,34 @@ class SlurmExecutor:
         self._asked = self._changed = time.monotonic()
 
     def submit(self, batch: Batch, job: Job) -> str:
+        manifest = self._folder.manifest
         executor = submitit.SlurmExecutor(job.folder, python=self._cluster.python)
-        executor.update_parameters(job_name=job.name, **job_parameters(batch, self._cluster))
+        parameters = sbatch.submitit_parameters(batch, self._cluster, manifest.environment)
+        executor.update_parameters(job_name=job.name, **parameters)
+        variables = {**sbatch.variables_to_drop(batch, self._cluster), **submitted_environment(manifest)}
         try:
-            with environment({**_inherited_from_allocation(), **self._folder.manifest.environment}):
+            with environment(variables), contextlib.redirect_stderr(io.StringIO()):  # submitit echoes a refusal
                 return executor.submit(shepherd.tend, str(self._folder.path), str(job.folder), {}).job_id
-        except FailedJobError as error:
-            words = "; ".join(line.removeprefix("sbatch: error: ") for line in str(error).strip().splitlines())
+        except (FailedJobError, FailedSubmissionError) as error:
+            self.cancel(job)  # an sbatch that timed out may have queued it all the same
+            lines = [line.removeprefix("sbatch: ").removeprefix("error: ") for line in str(error).splitlines()]
+            words = "; ".join(line.strip().rstrip(".") for line in lines if line.strip())
             raise RefusedError(words, for_now=bool(_QUEUE_IS_FULL.search(words))) from None
 
     def states(self, jobs: Sequence[Job]) -> dict[str, JobState]:
         now = time.monotonic()
         interval = min(max(_POLL_S[0], (now - self._changed) / 10), _POLL_S[1])
-        if any(Launch.is_over(job.folder) for job in jobs):
+        if any(_is_about_to_end(job) for job in jobs):
             interval = _POLL_S[0]
         if any(job.name not in self._known for job in jobs) or (jobs and now - self._asked >= interval):
             states = self._ask(jobs)
             self._changed = self._changed if states == self._known else now
-            self._known, self._asked = states, now
+            self._known, self._asked = states, time.monotonic()
         return {job.name: self._known[job.name] for job in jobs}
 
     def cancel(self, job: Job) -> None:
         # By name: the id of a job that ended long ago may be someone else's by now.
-        run_slurm("scancel", f"--user={getpass.getuser()}", f"--name={job.name}")
+        run_slurm("scancel", f"--user={os.getuid()}", f"--name={job.name}")
         self._changed = time.monotonic()
 
     def _ask(self, jobs: Sequence[Job]) -> dict[str, JobState]:
@@ -84,55 +89,30 @@ class SlurmExecutor:
             "squeue", "--noheader", "--all", "--states=all", f"--name={names}", "--format=%j|%i|%T|%r|%D|%P"
         )
         if answer.returncode:  # the controller is away, which says nothing about the jobs
-            return {job.name: JobState("waiting", "UNKNOWN", answer.stderr.strip()[:200]) for job in jobs}
+            words = " ".join(answer.stderr.split())[:200]
+            return {job.name: JobState("waiting", "UNKNOWN", words) for job in jobs}
         rows = [line.split("|") for line in answer.stdout.splitlines() if line.count("|") == 5]
         states = {}
         for job in jobs:
             own = [row[2:] for row in rows if row[0] == job.name and job.id in (None, row[1])]
-            states[job.name] = _state(*own[-1]) if own else _forgotten(job)
+            states[job.name] = _state(job, *own[-1]) if own else _forgotten(job)
         return states
 
 
-def job_parameters(batch: Batch, cluster: Cluster) -> dict[str, Any]:
-    """submitit's parameters for a job of exactly the batch's size."""
-    gpus = batch.devices // batch.nodes
-    cpus = cluster.cpus_per_task or (cluster.cpus_per_gpu or 1) * batch.devices // batch.processes
-    options = {
-        "time": cluster.time,
-        # submitit asks for a warning signal before the time limit, to requeue. Here it would only cut a job short.
-        "signal": "CONT@1",
-        **cluster.sbatch,
-    }
-    exports = [f"export {name}={shlex.quote(value)}" for name, value in cluster.env.items()]
-    return {
-        "nodes": batch.nodes,
-        "ntasks_per_node": batch.processes // batch.nodes,
-        # Not per task, which hides a node's other GPUs from NCCL.
-        "gpus_per_node": f"{cluster.gpu_type}:{gpus}" if cluster.gpu_type else gpus,
-        "cpus_per_task": cpus,
-        "partition": cluster.partition,
-        "account": cluster.account,
-        "qos": cluster.qos,
-        "constraint": cluster.constraint,
-        "mem": cluster.memory,
-        "exclusive": cluster.exclusive or None,
-        "wckey": None,
-        "setup": ["set -e", *cluster.setup, "set +e", *exports],
-        "stderr_to_stdout": True,
-        # Some versions of srun do not inherit the CPU count from sbatch.
-        "srun_args": ["--kill-on-bad-exit=1", f"--cpus-per-task={options.get('cpus-per-task', cpus)}"],
-        "additional_parameters": {
-            name: value for name, value in options.items() if value is not None and value is not False
-        },
-    }
+def _is_about_to_end(job: Job) -> bool:
+    return Launch.has_finished(job.folder) or Launch.has_given_up(job.folder)
 
 
-def _state(name: str, reason: str, nodes: str, partition: str) -> JobState:
+def _state(job: Job, name: str, reason: str, nodes: str, partition: str) -> JobState:
     if name in _ENDED:
-        return JobState("ended", name)
+        return JobState("ended", name, killed_rank=_killed_rank(job) if name == "FAILED" else None)
     if name != "PENDING":
         return JobState("running", name)
-    hopeless = _HOPELESS.fullmatch(reason) and (reason != "PartitionNodeLimit" or _beyond(partition, nodes))
+    hopeless = (
+        _HOPELESS.fullmatch(reason)
+        and "," not in partition  # the reason may hold for only one of them
+        and (reason != "PartitionNodeLimit" or _beyond(partition, nodes))
+    )
     return JobState("hopeless" if hopeless else "waiting", name, None if reason == "None" else reason)
 
 
@@ -144,20 +124,23 @@ def _beyond(partition: str, nodes: str) -> bool:
 
 
 def _forgotten(job: Job) -> JobState:
-    log = log_path(job.folder, job.id or "", 0)
-    if not log.exists():
+    """SLURM drops a job some minutes after its end."""
+    if not log_path(job.folder, job.id or "", 0).exists():
         return JobState("ended", "CANCELLED", "it left the queue without a log")
-    words = "\n".join(tail(log, 50))
-    return JobState("ended", next((state for sign, state in _LAST_WORDS.items() if sign in words), "ENDED"))
+    if Launch.has_finished(job.folder):
+        return JobState("ended", "COMPLETED")
+    words = "\n".join(_last_run_of(job))
+    name = next((state for sign, state in _LAST_WORDS.items() if sign in words), "FAILED")
+    return JobState("ended", name, killed_rank=_killed_rank(job) if name == "FAILED" else None)
 
 
-def _inherited_from_allocation() -> dict[str, None]:
-    """The variables of the job that we may be in, which would resize the new one. SLURM_CONF finds the cluster."""
-    kept = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
-    inside = "SLURM_JOB_ID" in os.environ
-    prefixes = ("SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_") if inside else ()
-    ours = ("SBATCH_JOB_NAME", "SBATCH_OUTPUT", "SBATCH_ERROR", "SBATCH_GPUS", "SBATCH_GPUS_PER_NODE")
-    devices = ("CUDA_VISIBLE_DEVICES",)
-    return {
-        name: None for name in os.environ if (name.startswith(prefixes) and name not in kept) or name in ours + devices
-    }
+def _killed_rank(job: Job) -> int | None:
+    """srun names the task that ended first, and then those that it ended for that."""
+    first = next((match for line in _last_run_of(job) if (match := _TASK_ENDED.match(line))), None)
+    return int(first[1]) if first and not first[2].startswith(("Exited", "Terminated")) else None
+
+
+def _last_run_of(job: Job) -> list[str]:
+    """The end of the job's own log, without what it wrote before a requeue."""
+    lines = tail(log_path(job.folder, job.id or "", 0), 200)
+    return lines[max((n for n, line in enumerate(lines) if "Starting with JobEnvironment" in line), default=0) :]

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 
 from pipeline.errors import UsageError
+from pipeline.wording import listed
 
 
 def run_slurm(*command: str) -> subprocess.CompletedProcess[str]:
@@ -22,7 +23,7 @@ def require_slurm() -> None:
         raise UsageError(f"cluster=slurm needs {missing[0]}, which is not on the PATH; run this on a login node.")
 
 
-def gpus_per_node(partition: str | None) -> int:
+def gpus_per_node(partition: str | None, gpu_type: str | None) -> int:
     """What the partition's nodes have, if SLURM says so and they all agree."""
     answer = run_slurm("sinfo", "--noheader", "--exact", "--format=%P|%G")
     rows = [line.partition("|") for line in answer.stdout.splitlines()]
@@ -32,7 +33,12 @@ def gpus_per_node(partition: str | None) -> int:
     if partition and rows and not wanted:
         names = ", ".join(dict.fromkeys(name.rstrip("*") for name, _, _ in rows))
         raise UsageError(f"invalid partition '{partition}'; sinfo lists {names}.")
-    counts = {sum(map(int, re.findall(r"\bgpu(?::[^:,(]+)?:(\d+)", gres))) for gres in wanted}
-    if len(counts) != 1 or 0 in counts:
-        raise UsageError("sinfo does not tell how many GPUs a node has; set cluster.gpus_per_node.")
+    kind = f":{re.escape(gpu_type)}" if gpu_type else "(?::[^:,(]+)?"
+    counts = {sum(map(int, re.findall(rf"\bgpu{kind}:(\d+)", gres))) for gres in wanted} - {0}
+    if len(counts) != 1:
+        shown = listed(sorted(set(wanted))) or " ".join(answer.stderr.split()) or "no default partition"
+        raise UsageError(
+            f"cannot tell how many {f'{gpu_type} ' if gpu_type else ''}GPUs a node has (sinfo: {shown}); "
+            "set cluster.partition or cluster.gpus_per_node."
+        )
     return counts.pop()

@@ -1,21 +1,23 @@
 """Keeping a sweep's jobs going: submitting, following, and deciding what the end of a job means for its points."""
 
+import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from pipeline.errors import UsageError
-from pipeline.launch import blame
+from pipeline.launch import blame, endings
 from pipeline.launch.batches import Batch, batches_of
 from pipeline.launch.jobs import Executor, Job, JobState, RefusedError, signals_held
 from pipeline.launch.local import LocalExecutor
 from pipeline.launch.slurm import SlurmExecutor
 from pipeline.sweep.folder import SweepFolder
-from pipeline.sweep.launches import START, Launch, log_path, tail
-from pipeline.sweep.points import Point
+from pipeline.sweep.launches import IMPORT, START, Launch, log_path
 from pipeline.sweep.records import Failure
 
-_INTERRUPTED = ("TIMEOUT", "PREEMPTED", "NODE_FAIL", "BOOT_FAIL")
+_START_MARGIN_S = 5  # so that a rank that waits for rank 0 can say so first
+_EPILOGUE_S = 30  # a job can stay COMPLETING for as long as one of its nodes does not answer
 
 
 class NothingLaunchedError(UsageError):
@@ -27,6 +29,7 @@ class Progress:
     batch: Batch
     job: Job | None
     state: JobState | None = None  # of a job that has not ended
+    since: float = 0.0  # when this process first saw that state
     left: int = 0
     parked: bool = False  # its points wait for `resume`
 
@@ -53,9 +56,18 @@ class Supervisor:
     def unsubmitted(self) -> list[Progress]:
         return [p for p in self.progress if p.state is None and p.left and not p.parked]
 
+    @property
+    def busy(self) -> bool:
+        """Whether there is anything to wait for."""
+        return bool(self.unsubmitted) or any(
+            p.left or str(p.state) != "COMPLETING" or time.monotonic() - p.since < _EPILOGUE_S for p in self.live
+        )
+
     def reload(self) -> None:
         for progress in self.progress:
             progress.job = Job.latest(self._folder.jobs / progress.batch.name, self._manifest.sweep["id"])
+            # If we watched while another process gave this job up, so do we.
+            progress.parked |= bool(progress.job and progress.job.parked and progress.job.name in self._watched)
 
     def look(self) -> list[tuple[Progress, JobState]]:
         """Bring `progress` up to date, and return the jobs that have ended."""
@@ -66,23 +78,20 @@ class Supervisor:
         for progress in self.progress:
             state = states.get(progress.job.name) if progress.job else None
             progress.left = sum(point.id not in done for point in progress.batch.points)
+            if state != progress.state:
+                progress.since = time.monotonic()
             progress.state = None if state is None or state.phase == "ended" else state
             if state is not None and state.phase == "ended":
                 ended.append((progress, state))
+            elif progress.job and state is not None and state.name not in ("COMPLETING", "UNKNOWN"):
+                self._watched.add(progress.job.name)
         return ended
 
     def step(self, *, submit: bool) -> None:
         for progress, state in self.look():
-            self._settle(progress, state)
+            self._settle(progress, state, will_submit=submit)
         for progress in self.live:
-            assert progress.job is not None
-            assert progress.state is not None
-            self._watched.add(progress.job.name)
-            if progress.state.phase == "hopeless" and progress.left:
-                self._executor.cancel(progress.job)
-                self._fail(progress, f"SLURM can never start job {progress.job.id}: {progress.state}.", None)
-            elif progress.job.id is None:  # its submission was cut short, perhaps before submitit had stored its task
-                self._executor.cancel(progress.job)
+            self._end_if_futile(progress)
         if self._folder.cancelled.exists():
             self.cancel()
         elif submit:
@@ -97,12 +106,13 @@ class Supervisor:
                 self._executor.cancel(progress.job)
 
     def reopen(self) -> None:
-        """For `resume`: mend damaged records, and try again the points whose job could not start."""
+        """For `resume`: mend damaged records, and try again the points that a broken environment failed."""
         recorded = self._folder.recorded_ids()
+        retried = () if self._watched else (START, IMPORT)  # not if we saw another process try just that
         for record in self._folder.records():
             if record["id"] not in recorded:
                 continue
-            if record["status"] == "pending" or (record["failure"] and record["failure"]["stage"] == START):
+            if record["status"] == "pending" or (record["failure"] and record["failure"]["stage"] in retried):
                 self._folder.forget_record(record["id"])
             elif record["id"] in self._folder.damaged:
                 self._folder.write_record(record)
@@ -130,9 +140,9 @@ class Supervisor:
                     raise NothingLaunchedError(
                         f"SLURM refused the job for {_sized(progress.batch)}: {error}."
                     ) from None
-                self._fail(progress, f"SLURM refused its job: {error}.", None)
+                self._fail(progress, f"SLURM refused its job: {error}.")
                 return True
-            progress.state = JobState("waiting", "SUBMITTED")
+            progress.state, progress.since = JobState("waiting", "SUBMITTED"), time.monotonic()
             self._watched.add(job.name)
             try:
                 job.save()
@@ -141,81 +151,74 @@ class Supervisor:
                 raise
         return True
 
-    def _settle(self, progress: Progress, state: JobState) -> None:
+    def _end_if_futile(self, progress: Progress) -> None:
+        job, state = progress.job, progress.state
+        assert job is not None
+        assert state is not None
+        limit_s = self._manifest.config.cluster.startup_timeout_s
+        if job.id is None:  # its submission was cut short, perhaps before submitit had stored its task
+            self._executor.cancel(job)
+        elif state.phase == "hopeless":
+            self._executor.cancel(job)
+            self._fail(progress, f"SLURM can never start its job, which would stay {state}.")
+        elif (
+            state.name == "RUNNING"
+            and time.monotonic() - progress.since > limit_s + _START_MARGIN_S
+            and Launch.newest_in(job.folder) is None
+        ):
+            self._executor.cancel(job)
+            failure = blame.failure(self._folder, START, 0, log_path(job.folder, job.id, 0))
+            self._fail(progress, f"No rank of its job started within cluster.startup_timeout_s={limit_s:g}.", failure)
+
+    def _settle(self, progress: Progress, state: JobState, *, will_submit: bool) -> None:
         job = progress.job
         assert job is not None
-        if progress.left and job.id is not None and not progress.parked:
-            self._after_early_end(progress, job, state)
+        if progress.left and job.id is not None and not progress.parked and not self._folder.cancelled.exists():
+            ending = endings.explain(self._folder, progress.batch, job, state)
+            if isinstance(ending, endings.Stopped):
+                self._after_stop(progress, job, ending, will_submit=will_submit)
+            elif ending.point is None:
+                self._fail(progress, ending.reason, ending.failure)
+            else:
+                record = ending.point.record("failed", self._manifest.platform, ending.reason, ending.failure)
+                self._folder.write_record(record)
+                progress.left -= 1
         job.ended = state.name
         job.save()
 
-    def _after_early_end(self, progress: Progress, job: Job, state: JobState) -> None:
-        launch = Launch.last_in(job.folder)
-        outcome = launch.outcome() if launch else None
-        log = log_path(job.folder, job.id or "", 0)
-        if state.name in ("CANCELLED", "DEADLINE") or self._folder.cancelled.exists():
-            if job.name in self._watched:  # else this is the `resume` that came after it
-                self._park(progress, f"Job {job.id} was cancelled")
-        elif state.name in _INTERRUPTED:
-            self._retry(progress, f"Job {job.id} ended in {state.name} (log: {log})")
-        elif outcome and outcome["kind"] == "cannot_start":
-            self._fail(progress, f"Its job could not start. {outcome['reason']}", outcome["failure"])
-        elif outcome and outcome["kind"] == "storage":
-            if job.name in self._watched:
-                self._park(
-                    progress, f"{outcome['reason']} Is the disk full, or the quota used up? Job {job.id} stopped"
-                )
-        elif state.name == "OUT_OF_MEMORY" and launch and (active := blame.active_point(self._folder, launch)):
-            point, stage = active
-            reason = f"SLURM ended job {job.id} as OUT_OF_MEMORY while {stage}; raise cluster.memory."
-            self._write_failed(point, reason, blame.failure(self._folder, stage, None, log))
-            progress.left -= 1
-        elif launch is not None and (outcome or launch.activity() or not launch.path.name.endswith("-0000")):
-            cause = f": {outcome['reason'].rstrip('.')}" if outcome else ""
-            lost_log = self._folder.path / str(outcome["failure"]["log"]) if outcome else log
-            self._retry(progress, f"Job {job.id} ended early in {state.name}{cause} (log: {lost_log})")
-        elif Launch.is_over(job.folder):
-            self._park(progress, f"Job {job.id} was requeued more than cluster.max_retries times")
-        else:
-            rank, words = _last_complaint(job, progress.batch.processes)
-            failure = blame.failure(self._folder, START, rank, log_path(job.folder, job.id or "", rank))
-            self._fail(progress, f"Its job ended in {state.name} before rank {rank} could start: {words}", failure)
-
-    def _retry(self, progress: Progress, what: str) -> None:
-        self._retries[progress.batch.name] += 1
+    def _after_stop(self, progress: Progress, job: Job, ending: endings.Stopped, *, will_submit: bool) -> None:
         used, allowed = self._retries[progress.batch.name], self._manifest.config.cluster.max_retries
-        if used > allowed:
-            self._park(progress, f"{what}, and cluster.max_retries={allowed} is used up")
+        if not will_submit:
+            fate = "Its unfinished points are pending."
+        elif ending.kind == "halted" and job.name not in self._watched:  # this is the `resume` that came after it
+            fate = "Its unfinished points get a new job."
+        elif ending.kind == "interrupted" and (used < allowed or job.name not in self._watched):
+            self._retries[progress.batch.name] += job.name in self._watched
+            fate = "Its unfinished points get a new job"
+            fate += f" (retry {used + 1} of {allowed})." if job.name in self._watched else "."
         else:
-            self._say(f"{what}; its unfinished points need a new job (retry {used} of {allowed}).")
+            progress.parked = job.parked = True
+            used_up = f", since cluster.max_retries={allowed} is used up" if ending.kind == "interrupted" else ""
+            fate = f"Its unfinished points stay pending{used_up}."
+        log = f" Log: {_shown(ending.log)}" if ending.log and ending.log.exists() else ""
+        self._say(f"Job {job.id} ({progress.batch.name}) {ending.what}. {fate}{log}")
 
-    def _park(self, progress: Progress, what: str) -> None:
-        progress.parked = True
-        self._say(f"{what}; its unfinished points stay pending.")
-
-    def _fail(self, progress: Progress, reason: str, failure: Failure | None) -> None:
+    def _fail(self, progress: Progress, reason: str, failure: Failure | None = None) -> None:
+        if not progress.left:
+            return
         self._say(f"The batch for {_sized(progress.batch)} failed. {reason}")
         failure = failure or Failure(stage=START, rank=None, log=None, traceback=None)
         done = self._folder.recorded_ids()
         for point in progress.batch.points:
             if point.id not in done:
-                self._write_failed(point, reason, failure)
+                self._folder.write_record(point.record("failed", self._manifest.platform, reason, failure))
         progress.left = 0
-
-    def _write_failed(self, point: Point, reason: str, failure: Failure) -> None:
-        self._folder.write_record(point.record("failed", self._manifest.platform, reason, failure))
 
 
 def _sized(batch: Batch) -> str:
-    return f"devices={batch.devices} processes={batch.processes}"
+    flags = f" xla_flags={batch.xla_flags}" if batch.xla_flags else ""
+    return f"devices={batch.devices} processes={batch.processes}{flags}"
 
 
-def _last_complaint(job: Job, ranks: int) -> tuple[int, str]:
-    """The first rank whose log ends in words that are not submitit's or srun's, and those words."""
-    logs = [tail(log_path(job.folder, job.id or "", rank), 20) for rank in range(ranks)]
-    for rank, lines in enumerate(logs):
-        if own := [line for line in lines if not line.startswith(("submitit ", "srun: ", "slurmstepd", "rank "))]:
-            return rank, own[-1].strip()[:300].rstrip(".") + "."
-    if logs[0]:
-        return 0, logs[0][-1].strip()[:300].rstrip(".") + "."
-    return 0, "it wrote no log; is the sweep folder on a file system that the nodes share?"
+def _shown(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

@@ -11,6 +11,8 @@ from pipeline.sweep.files import names_in, read_json, write_json
 from pipeline.sweep.records import Failure
 
 START = "starting"  # the stage before any point
+IMPORT = "importing"  # the stage that a workload's points share
+WAIT = "waiting"  # of a rank that has done its part of a step
 STORAGE_EXIT = 74  # a rank could not write to the sweep folder (EX_IOERR)
 
 
@@ -23,6 +25,8 @@ class Fault(TypedDict):
     """An exception that a rank could not share with the others."""
 
     time: float
+    point: str | None
+    stage: str
     status: Literal["failed", "skipped"]
     reason: str
     traceback: str | None
@@ -39,7 +43,7 @@ class Outcome(TypedDict):
     """Why a job gave up with points left, none of which is to blame."""
 
     kind: Literal["cannot_start", "storage", "lost"]
-    reason: str
+    reason: str  # a sentence for cannot_start, else a clause
     failure: Failure
 
 
@@ -55,14 +59,34 @@ class Launch:
     @classmethod
     def last_in(cls, job_folder: Path) -> "Launch | None":
         """The last launch that had points to run."""
-        names = sorted((name for name in names_in(job_folder) if name.startswith("launch-")), reverse=True)
-        return next((launch for name in names if (launch := cls(job_folder / name)).point_ids() != []), None)
+        return next((launch for launch in cls._newest_first(job_folder) if launch.point_ids() != []), None)
 
     @classmethod
-    def is_over(cls, job_folder: Path) -> bool:
-        """Whether the job has said that it is about to end."""
-        names = sorted(name for name in names_in(job_folder) if name.startswith("launch-"))
-        return bool(names) and ((last := cls(job_folder / names[-1])).point_ids() == [] or last.has("outcome.json"))
+    def newest_in(cls, job_folder: Path) -> "Launch | None":
+        return next(iter(cls._newest_first(job_folder)), None)
+
+    @classmethod
+    def has_finished(cls, job_folder: Path) -> bool:
+        """A job ends in order by beginning a launch with no points."""
+        return (newest := cls.newest_in(job_folder)) is not None and newest.point_ids() == []
+
+    @classmethod
+    def has_given_up(cls, job_folder: Path) -> bool:
+        return (newest := cls.newest_in(job_folder)) is not None and newest.has("outcome.json")
+
+    @classmethod
+    def _newest_first(cls, job_folder: Path) -> "list[Launch]":
+        names = sorted((name for name in names_in(job_folder) if name.startswith("launch-")), reverse=True)
+        return [cls(job_folder / name) for name in names]
+
+    @property
+    def restart(self) -> int:
+        """How often SLURM had requeued the job."""
+        return int(self.path.name.split("-")[1])
+
+    @property
+    def number(self) -> int:
+        return int(self.path.name.split("-")[2])
 
     def has(self, name: str) -> bool:
         return self.path.name in names_in(self.path.parent) and name in names_in(self.path)
@@ -78,8 +102,15 @@ class Launch:
         activity: Activity | None = read_json(self.path / "activity.json")
         return activity
 
-    def announce(self, activity: Activity | None) -> None:
+    def announce(self, activity: Activity) -> None:
         write_json(self.path / "activity.json", activity, durable=False)
+
+    def ask_for_fresh_start(self) -> None:
+        """The ranks are about to leave of their own accord, and no point is to blame."""
+        write_json(self.path / "fresh-start.json", True)
+
+    def wants_fresh_start(self) -> bool:
+        return self.has("fresh-start.json")
 
     def fault(self, rank: int) -> Fault | None:
         fault: Fault | None = read_json(self.path / f"fault-{rank}.json")

@@ -1,7 +1,9 @@
 """One rank of a launch: python -m pipeline.worker SWEEP LAUNCH JOB RANK LOCAL_RANK LIFELINE."""
 
+import errno
 import faulthandler
 import os
+import signal
 import sys
 import threading
 import traceback
@@ -35,6 +37,8 @@ def main(sweep: Path, launch: Launch, job: str, rank: int, local_rank: int) -> N
             steps.team = assemble(launch, rank, points[0].processes, address, cluster.startup_timeout_s)
             site = startup.start_for_run(manifest, points[0], steps.team, local_rank, address, job)
     except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise
         traceback.print_exc()
         cause = PointError(f"{error}.") if isinstance(error, TimeoutError | ConnectionError) else error
         steps.abandon(describe_error(cause, START, rank, several=True), secondary=isinstance(error, RankLostError))
@@ -46,12 +50,12 @@ def main(sweep: Path, launch: Launch, job: str, rank: int, local_rank: int) -> N
         BatchRunner(folder, site, steps, log_of).run(points)
         steps.team.barrier()
     except RankLostError as error:
-        steps.abandon(describe_error(error, "waiting", rank, several=True), secondary=True)
+        steps.abandon_waiting(error)
 
 
 def _end_with_shepherd(lifeline: int) -> None:
     os.read(lifeline, 1)  # returns when the other end closes, however the shepherd died
-    os._exit(1)
+    os.killpg(os.getpid(), signal.SIGKILL)
 
 
 if __name__ == "__main__":

@@ -111,6 +111,9 @@ def _join(team: Team, address: str, card_numbers: list[int], timeout_s: float) -
             reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
             reservation.bind((address, 0))
         coordinator = team.broadcast(f"{address}:{reservation.getsockname()[1]}")
+        # gRPC would take the way to the coordinator through a site's web proxy, and hang.
+        exempt = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy")  # noqa: SIM112
+        os.environ["no_grpc_proxy"] = ",".join(filter(None, [exempt, coordinator.rpartition(":")[0]]))  # noqa: SIM112
         private_jax.bind_cpu_collectives_to(address)
         jax.distributed.initialize(
             coordinator_address=coordinator,
@@ -125,18 +128,24 @@ def _join(team: Team, address: str, card_numbers: list[int], timeout_s: float) -
 
 def _local_devices(wanted: int, on_gpu: bool) -> list[jax.Device]:
     try:
-        local = jax.local_devices()
-    except (RuntimeError, AssertionError) as error:  # the latter where JAX sees no sign of an NVIDIA driver
+        local: list[jax.Device] = jax.local_devices()
+    except RuntimeError as error:
         if not on_gpu:
             raise
-        raise PointError(
-            f"JAX finds no GPU on {socket.gethostname()} ({first_line(error, 160) or 'no NVIDIA device is visible'}); "
-            "install the `cuda` extra, or rehearse with cluster.platform=cpu."
-        ) from None
-    if len(local) != wanted or (local[0].platform == "gpu") != on_gpu:
-        found = counted(len(local), f"{local[0].platform} device")
-        raise PointError(f"A rank on {socket.gethostname()} needs {counted(wanted, 'device')} but JAX finds {found}.")
+        raise _no_gpu(first_line(error, 200)) from None
+    if on_gpu and local[0].platform != "gpu":  # with no sign of a driver, JAX passes over `cuda` in silence
+        raise _no_gpu("it has no NVIDIA device file")
+    if len(local) != wanted:
+        needed = counted(wanted, "GPU" if on_gpu else "device")
+        raise PointError(f"A rank on {socket.gethostname()} needs {needed}, but JAX finds {len(local)}.")
     return local
+
+
+def _no_gpu(why: str) -> PointError:
+    return PointError(
+        f"JAX finds no GPU on {socket.gethostname()} ({why}). GPUs need the `cuda` extra and a driver; "
+        "to rehearse without, set cluster.platform=cpu."
+    )
 
 
 def _environment(device_kind: str, hosts: list[str], job: str, *, virtual: bool) -> Environment:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import NoReturn, TypeVar
 
-from pipeline.sweep.launches import Fault, Launch
+from pipeline.sweep.launches import WAIT, Fault, Launch
 from pipeline.sweep.points import Point
 from pipeline.worker.team import RankLostError, Team
 from pipeline.worker.trouble import PointEndedError, Trouble, describe_error
@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 # How long a rank that has raised waits for the others to agree, before it ends the launch to free them.
 _PATIENCE_S = 3.0
+# A rank that has done its part outlasts the watchdog of one that has not, so that the stuck rank's stack is kept.
+_WAITING_MARGIN_S = 2.0
 
 
 class Steps:
@@ -25,20 +27,35 @@ class Steps:
         self._launch, self._rank = launch, rank
         self._stacks = launch.stack_path(rank).open("w")
         self._spent_s: dict[str, float] = defaultdict(float)
+        self._point_id: str | None = None
+        self._tainted = False
 
     def remaining_s(self, point: Point) -> float:
         return point.timeout_s - self._spent_s[point.id]
 
     def run(self, point: Point, stage: str, step: Callable[[], T]) -> T:
         """Returns on every rank, or raises PointEndedError on every rank, or ends the process."""
+        if self._tainted:
+            self._leave_for_fresh_start()
+        self._point_id = point.id
         if self.team.leads:
             self._launch.announce({"point": point.id, "stage": stage})
         self.team.barrier()
+        try:
+            return self._run_watched(point, stage, step)
+        except PointEndedError as ended:
+            # A program that failed while it ran can leave a GPU unusable, or the ranks' collectives out of step.
+            self._tainted = "JaxRuntimeError" in (ended.trouble.traceback or "") and not stage.startswith("compiling")
+            raise
+
+    def _run_watched(self, point: Point, stage: str, step: Callable[[], T]) -> T:
         start = time.monotonic()
         self.watch(self.remaining_s(point))
         try:
             result = step()
-            self.team.barrier()
+            if self.team.size > 1:
+                self.watch(self.remaining_s(point) - (time.monotonic() - start) + _WAITING_MARGIN_S)
+                self.team.barrier()
         except (PointEndedError, RankLostError):
             raise
         except (Exception, SystemExit) as error:
@@ -55,6 +72,8 @@ class Steps:
     def abandon(self, trouble: Trouble, *, secondary: bool) -> NoReturn:
         fault = Fault(
             time=trouble.time,
+            point=self._point_id,
+            stage=trouble.stage,
             status=trouble.status,
             reason=trouble.reason,
             traceback=trouble.traceback,
@@ -62,6 +81,15 @@ class Steps:
         )
         self._launch.write_fault(self._rank, fault)
         leave(1)
+
+    def abandon_waiting(self, error: RankLostError) -> NoReturn:
+        self.abandon(describe_error(error, WAIT, self._rank, several=True), secondary=True)
+
+    def _leave_for_fresh_start(self) -> NoReturn:
+        if self.team.leads:
+            self._launch.ask_for_fresh_start()
+        self.team.barrier()
+        leave(0)
 
     def _share(self, trouble: Trouble) -> NoReturn:
         print(trouble.traceback or trouble.reason, file=sys.stderr, flush=True)
@@ -76,6 +104,8 @@ class Steps:
 
 def leave(code: int) -> NoReturn:
     """Without JAX's exit barrier, which would wait minutes for ranks that are stuck or gone."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(code)
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(code)

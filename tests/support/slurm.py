@@ -1,0 +1,60 @@
+"""A real SLURM cluster with fake GPUs, from slurm/cluster.sh. It has no accounting, so sacct does not work."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from support.needs import require
+
+SCRIPTS = Path(__file__).parents[2] / "slurm"
+ON_SLURM = ("cluster=slurm", "cluster.platform=cpu")
+_PREEMPTION = """
+PreemptType=preempt/partition_prio
+PreemptMode=CANCEL
+PartitionName=urgent Nodes=ALL PriorityTier=2 MaxTime=60
+"""
+
+
+@dataclass
+class Cluster:
+    env: dict[str, str]
+
+    def __call__(self, *command, cwd=None):
+        ran = subprocess.run(command, env=os.environ | self.env, cwd=cwd, capture_output=True, text=True, timeout=120)
+        assert ran.returncode == 0, ran.stderr
+        return ran.stdout.strip()
+
+    def queue(self):
+        return self("squeue", "--noheader", "--format=%j %T").splitlines()
+
+    def field(self, job, letter):
+        return self("squeue", "--noheader", "--states=all", f"--jobs={job}", f"--format=%{letter}")
+
+
+@contextlib.contextmanager
+def running_cluster():
+    path = f"{os.environ['PATH']}:/usr/sbin:/sbin"
+    require(
+        all(shutil.which(tool, path=path) for tool in ("slurmctld", "slurmd", "sbatch", "munged")),
+        "needs SLURM: apt-get install --no-install-recommends slurmctld slurmd slurm-client munge",
+    )
+    require_namespaces()
+    settings = {"EXTRA_CONF": _PREEMPTION, "OWNER": str(os.getpid()), "ACCT": "0"}
+    with tempfile.TemporaryDirectory(prefix="slurm-", dir="/tmp") as folder:  # short: it holds unix sockets
+        try:
+            subprocess.run([SCRIPTS / "cluster.sh", "up", folder], env=os.environ | settings, check=True)
+            yield Cluster({"SLURM_CONF": f"{folder}/slurm.conf"})
+        finally:
+            subprocess.run([SCRIPTS / "cluster.sh", "down", folder], check=True)
+
+
+UNSHARE = ("unshare", "--mount") if os.geteuid() == 0 else ("unshare", "--map-root-user", "--mount")
+
+
+def require_namespaces():
+    allowed = shutil.which("unshare") and subprocess.run([*UNSHARE, "true"], capture_output=True).returncode == 0
+    require(allowed, "needs Linux namespaces: run as root, or allow unprivileged user namespaces")
