@@ -45,7 +45,7 @@ def create_sweep(verb: Verb, composed: Composed) -> tuple[SweepFolder, list[str]
 
     with tempfile.TemporaryDirectory(prefix="shardsweep-") as copies:
         workloads = inspect_workloads(sizes, Path(copies), cluster.env, cluster.startup_timeout_s)
-        points = grid.expand(config.grids, workloads, machines)
+        points = grid.expand(config.grids, workloads, machines, composed.borrowed)
         environment = {n: v for n, v in os.environ.items() if n.startswith(("XLA_", "JAX_", "NCCL_"))}
         environment.setdefault("XLA_FLAGS", "")  # so that a later shell's flags cannot join in on `resume`
         own_flags = cluster.env.get("XLA_FLAGS", environment["XLA_FLAGS"])

@@ -23,13 +23,13 @@ def verb_list(arguments: Arguments) -> int:
             raise UsageError(f"list takes no '{setting.key}'; it takes workload=FILE and --config-dir.")
         names = catalogue.names_or_paths("workload", setting.value, setting.bases)
         own += [catalogue.find_workload(name, setting.bases) for name in names]
-    modules = {path: parse(path) for path in own or catalogue.built_in_workloads().values()}
+    paths = own or list(catalogue.built_in_workloads().values())
     # Before anything is printed, since a user's file may be refused.
-    strategies = {path: (None if own else strategies_as_written(m)) or _inspected(path) for path, m in modules.items()}
+    strategies = {path: (None if own else strategies_as_written(path)) or _inspected(path) for path in paths}
     _show_files("Sweeps (+sweep=NAME)", "sweep", arguments)
     say("Workloads (workload=NAME), with their strategies", "bold")
-    for path, module in modules.items():
-        say(f"{path.stem:15} {(ast.get_docstring(module) or '').partition(chr(10))[0]}", indent=2)
+    for path in paths:
+        say(f"{path.stem:15} {(ast.get_docstring(parse(path)) or '').partition(chr(10))[0]}", indent=2)
         say(", ".join(strategies[path]), "cyan", indent=18)
     say()
     _show_files("Clusters (cluster=NAME)", "cluster", arguments)

@@ -3,18 +3,21 @@
 import importlib
 import io
 import os
-import signal
 import sys
 from collections.abc import Sequence
-
-from pipeline.cli.arguments import HELP, parse_arguments
-from pipeline.errors import UsageError
-from pipeline.wording import printable
 
 _MODULES = {"run": "start", "plan": "start", "list": "listing"}
 
 
 def main(argv: Sequence[str]) -> int:
+    # `python -m` looks in the current folder first, where a workload may be called signal.py or select.py.
+    if not sys.flags.safe_path:
+        sys.path.append(sys.path.pop(0))
+    import signal
+
+    from pipeline.cli.arguments import HELP, parse_arguments
+    from pipeline.errors import UsageError
+
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
@@ -42,5 +45,7 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _complain(sentence: str, status: int) -> int:
+    from pipeline.wording import printable
+
     print("error:", printable(sentence.replace("\n", " ")), file=sys.stderr)
     return status

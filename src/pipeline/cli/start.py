@@ -1,5 +1,6 @@
 """The verbs `run` and `plan`. Each step imports what it needs only once the one before has found no mistake."""
 
+import sys
 from typing import Literal
 
 from pipeline.cli.arguments import Arguments
@@ -21,7 +22,7 @@ def _start(verb: Literal["run", "plan"], arguments: Arguments) -> int:
     if "--cfg" in arguments.flags:
         for note in composed.notes:
             print("#", printable(note.replace("\n", " ")))
-        print(config_text(composed.config), end="")
+        print(config_text(composed.config, ascii_only="utf" not in sys.stdout.encoding.lower()), end="")
         return 0
 
     from pipeline.cli.creation import create_sweep

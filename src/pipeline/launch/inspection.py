@@ -32,6 +32,7 @@ def inspect_workloads(
             for number, path in enumerate(left):
                 answer = read_json(request.with_name(f"answer-{number}.json"))
                 if answer is None:
+                    _refuse_namesake(log)
                     last = "".join(f": {line.strip()[:200].rstrip('.')}" for line in tail(log, 1))
                     raise UsageError(f"importing {path.name} {ending}{last}.")
                 if "error" in answer:
@@ -59,6 +60,13 @@ def _run(request: Path, log: Path, env: Mapping[str, str], timeout_s: float) -> 
     return f"ended Python with status {ended.returncode}"
 
 
+def _refuse_namesake(log: Path) -> None:
+    """Jobs start in the current folder, as the subprocess did, so a file there hides a module of the same name."""
+    for path in sorted(Path.cwd().glob("*.py")):
+        if path.stem in (*sys.stdlib_module_names, "jax", "numpy") and str(path) in log.read_text(errors="replace"):
+            raise UsageError(f"{path} hides Python's module '{path.stem}'; rename it, or run from another folder.")
+
+
 def parse(path: Path) -> ast.Module:
     try:
         with warnings.catch_warnings():
@@ -71,18 +79,30 @@ def parse(path: Path) -> ast.Module:
         raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', error)}.") from None
 
 
-def strategies_as_written(module: ast.Module) -> list[str] | None:
-    """A workload's strategies without running it; None unless its VARIANTS is a dict with plain keys."""
-    names: dict[str, ast.AST] = {}
-    for node in module.body:
-        if isinstance(node, ast.FunctionDef):
-            names[node.name] = node
-        elif isinstance(node, ast.Assign):
-            names |= {target.id: node.value for target in node.targets if isinstance(target, ast.Name)}
-        elif isinstance(node, ast.ImportFrom):
-            names |= {alias.asname or alias.name: node for alias in node.names}
+def strategies_as_written(path: Path) -> list[str] | None:
+    """A workload's strategies without running it; None unless its VARIANTS, or its neighbour's, has plain keys."""
+    names = _definitions(path)
     variants = names.get("VARIANTS", ast.Dict([], []))
+    if (
+        isinstance(variants, ast.Attribute)
+        and (neighbour := path.with_name(f"{ast.unparse(variants.value)}.py")).exists()
+    ):
+        variants = _definitions(neighbour).get(variants.attr, variants)
     if not isinstance(variants, ast.Dict) or not all(isinstance(key, ast.Constant) for key in variants.keys):
         return None
     own = [str(key.value) for key in variants.keys if isinstance(key, ast.Constant)]
     return [*STANDARD_STRATEGIES, *(PER_SHARD_STRATEGIES if "per_shard" in names else ()), *own]
+
+
+def _definitions(path: Path) -> dict[str, ast.AST]:
+    names: dict[str, ast.AST] = {}
+    for node in parse(path).body:
+        if isinstance(node, ast.FunctionDef):
+            names[node.name] = node
+        elif isinstance(node, ast.Assign):
+            names |= {target.id: node.value for target in node.targets if isinstance(target, ast.Name)}
+        elif isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name) and node.value:
+            names[node.target.id] = node.value
+        elif isinstance(node, ast.ImportFrom):
+            names |= {alias.asname or alias.name: node for alias in node.names}
+    return names

@@ -20,6 +20,7 @@ class Composed:
     name: str
     config: Config
     notes: list[str]  # where the input may not mean what its author thought
+    borrowed: frozenset[str]  # strategies that a sweep lists for a workload which was then replaced
 
 
 def compose(arguments: Sequence[str], config_dirs: Sequence[Path] = (), config_name: str | None = None) -> Composed:
@@ -37,7 +38,8 @@ def compose(arguments: Sequence[str], config_dirs: Sequence[Path] = (), config_n
     config = schema.build(Config, {**_shared(parts), "grids": _chosen_grids(parts)})
 
     stems = [path.stem for path in paths] or [Path(path).stem for grid in config.grids for path in grid.workload]
-    return Composed("+".join(dict.fromkeys(stems)), config, list(dict.fromkeys(files.notes)))
+    borrowed = frozenset() if any(setting.key == "strategy" for setting in typed) else _borrowed(parts)
+    return Composed("+".join(dict.fromkeys(stems)), config, list(dict.fromkeys(files.notes)), borrowed)
 
 
 def _repeated_axes(typed: Sequence[Setting]) -> list[str]:
@@ -64,6 +66,16 @@ def _chosen_grids(parts: Sequence[Layered]) -> list[dict[str, Any]]:
         if grid not in chosen:
             chosen.append(grid)
     return chosen or [grid for grid, _ in pairs]
+
+
+def _borrowed(parts: Sequence[Layered]) -> frozenset[str]:
+    return frozenset(
+        strategy
+        for part in parts
+        for grid, names in zip(part.grids, part.written_for, strict=True)
+        if names and not names.issubset(map(workload_name, grid["workload"]))
+        for strategy in schema.words(grid["strategy"])
+    )
 
 
 def _shared(parts: Sequence[Layered]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ class _Dumper(yaml.SafeDumper):
         return super().represent_sequence(tag, sequence, not any(isinstance(item, dict) for item in sequence))
 
 
-def config_text(config: Config) -> str:
+def config_text(config: Config, *, ascii_only: bool = False) -> str:
     content = dataclasses.asdict(config)
     grids = [_shortened(grid) for grid in content.pop("grids")]
     common = {key: value for key, value in grids[0].items() if all(grid[key] == value for grid in grids)}
@@ -26,7 +26,9 @@ def config_text(config: Config) -> str:
     if config.cluster.kind == "local":
         content["cluster"] = {key: content["cluster"][key] for key in _LOCAL_KEYS}
     content["target"] = {key: value for key, value in content["target"].items() if value is not None}
-    text = yaml.dump(common | content, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=float("inf"))
+    text = yaml.dump(
+        common | content, Dumper=_Dumper, sort_keys=False, allow_unicode=not ascii_only, width=float("inf")
+    )
     return text.replace("${", "\\${")  # what is left after resolving was escaped
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -94,8 +94,11 @@ def flag_sets(grids: Sequence[Grid]) -> dict[str, str]:
     return sets
 
 
-def expand(grids: Sequence[Grid], workloads: Mapping[str, WorkloadInfo], machines: Machines) -> list[Point]:
-    _refuse_unknown_names(grids, workloads)
+def expand(
+    grids: Sequence[Grid], workloads: Mapping[str, WorkloadInfo], machines: Machines, borrowed: Collection[str] = ()
+) -> list[Point]:
+    """A workload may lack the `borrowed` strategies, as under `+sweep=quick workload=my.py`."""
+    _refuse_unknown_names(grids, workloads, borrowed)
     points: dict[str, Point] = {}
     excluded = 0
     for grid in grids:
@@ -107,7 +110,9 @@ def expand(grids: Sequence[Grid], workloads: Mapping[str, WorkloadInfo], machine
                 if len(points) > MAX_POINTS:
                     raise UsageError(f"the grid is above the limit of {MAX_POINTS:,} points; shorten an axis.")
     if not points:
-        why = "`exclude` removes every point; exclude=[] lifts it" if excluded else _why_empty(grids, machines)
+        why = (
+            "`exclude` removes every point; exclude=[] lifts it" if excluded else _why_empty(grids, workloads, machines)
+        )
         raise UsageError(f"the grid is empty, because {why}.")
     if all(point.skipped for point in points.values()):
         raise UsageError(str(next(iter(points.values())).skipped))
@@ -124,6 +129,9 @@ def omissions(
         for name, workload in workloads.items()
         if name not in present
     ]
+    known = {_ALL, *(strategy.lower() for workload in workloads.values() for strategy in workload.strategies)}
+    if lacking := {name: None for grid in grids for name in grid.strategy or [] if name.lower() not in known}:
+        notes.append(f"Leaving out {listed(lacking)}, which the sweep lists for another workload.")
     if len({grid.scaling for grid in grids}) > 1:
         kept = {point.id: point.scaling for point in points if point.devices > 1}
         asked = (point for grid in grids for point in _points(grid, workloads, machines))
@@ -132,7 +140,9 @@ def omissions(
     return notes
 
 
-def _why_empty(grids: Sequence[Grid], machines: Machines) -> str:
+def _why_empty(grids: Sequence[Grid], workloads: Mapping[str, WorkloadInfo], machines: Machines) -> str:
+    if not any(_strategies(grid, workloads[Path(path).stem]) for grid in grids for path in grid.workload):
+        return f"the sweep's strategies are not those of {listed(workloads)}; add strategy=all"
     if any(machines.processes(devices, grid.processes) for grid in grids for devices in grid.devices):
         return "`single` runs only with devices=1 and processes=1"
     return "no value of processes divides a value of devices"
@@ -181,9 +191,11 @@ def _matches(point: Point, rule: Mapping[str, Sequence[object]]) -> bool:
     return all(any(matches(axis, value) for value in values) for axis, values in rule.items())
 
 
-def _refuse_unknown_names(grids: Sequence[Grid], workloads: Mapping[str, WorkloadInfo]) -> None:
+def _refuse_unknown_names(
+    grids: Sequence[Grid], workloads: Mapping[str, WorkloadInfo], borrowed: Collection[str]
+) -> None:
     """A strategy must belong to one of the workloads that it is listed for, not to all of them."""
-    for name in dict.fromkeys(name for grid in grids for name in grid.strategy or []):
+    for name in dict.fromkeys(name for grid in grids for name in grid.strategy or [] if name not in borrowed):
         stems = {Path(path).stem: None for grid in grids if name in (grid.strategy or []) for path in grid.workload}
         known = {strategy: None for stem in stems for strategy in workloads[stem].strategies}
         if name.lower() not in (_ALL, *map(str.lower, known)):

@@ -75,7 +75,7 @@ def text(value: object) -> str:
         or not str(value).strip()
         or "\0" in str(value)
     ):
-        raise ValueError("must be one piece of text")
+        raise ValueError("must be one piece of text, and not empty")
     return str(value)
 
 

@@ -143,7 +143,11 @@ def main(request: Path) -> None:
             place = f"{Path(error.filename or name).name}:{error.lineno}"
             write_json(reply, {"error": f"{place} has a syntax error: {error.msg}."})
             return
-        except (Exception, SystemExit) as error:
+        except SystemExit:
+            problem = "exits while being imported; put its script part under `if __name__ == '__main__':`."
+            write_json(reply, {"error": f"{path.name} {problem}"})
+            return
+        except Exception as error:
             write_json(reply, {"error": f"{path.name} {raised(error, 'being imported')}"})
             return
         (request.parent / f"done-{number}").touch()
