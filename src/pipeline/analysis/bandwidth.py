@@ -1,6 +1,4 @@
-"""Algorithm and bus bandwidth, for a program that is little else than one collective."""
-
-import math
+"""Algorithm and bus bandwidth, for a program that is nothing but one collective."""
 
 from pipeline.hlo.traffic import message_bytes
 from pipeline.sweep.records import Bandwidth, Record
@@ -8,18 +6,11 @@ from pipeline.sweep.records import Bandwidth, Record
 
 def bandwidth(record: Record) -> Bandwidth | None:
     collectives, time = record["collectives"], record["time"]
-    if not collectives or len(collectives) > 1 or time is None or record["status"] != "ok":
+    if not collectives or not collectives[0]["alone"] or time is None or record["status"] != "ok":
         return None
     (collective,) = collectives
     message = message_bytes(collective["kind"], collective["result_bytes"], collective["group_size"])
     if collective["executions"] != 1 or not message or not collective["sent_bytes"] or not time["median_s"]:
-        return None
-    # One array in and one of the same size out: the time of anything more would not be the collective's.
-    inputs, outputs = record["inputs"] or [], record["outputs"] or []
-    if len(inputs) != 1 or len(outputs) != 1 or inputs[0]["shape"] != outputs[0]["shape"]:
-        return None
-    held = inputs[0]["bytes"] * math.prod(inputs[0]["shard_shape"] or [1]) / max(1, math.prod(inputs[0]["shape"]))
-    if message < held:
         return None
     return Bandwidth(
         kind=collective["kind"],

@@ -1,6 +1,7 @@
 """Diagnoses, derived from a record's measurements. docs/findings.md shows each with its fix."""
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -51,18 +52,26 @@ def findings(record: Record, source_text: SourceText) -> list[Finding]:
 def _wrong(record: Record) -> Iterator[_Diagnosis]:
     if record["status"] != "wrong":
         return
-    remedy = (
-        "Reduce across devices before any step that is not linear (sum, psum, then divide or exp), "
-        "and keep traced indices in range or use pipeline.ops."
-    )
-    message = f"{_subject(record)} gives a wrong result. {record['reason']} {remedy if record['devices'] > 1 else ''}"
-    yield _Diagnosis("wrong_result", message.strip(), record["source"])
+    reason = record["reason"] or ""
+    message = f"{_subject(record)} gives a wrong result: {reason[:1].lower()}{reason[1:]} {_remedy_for_wrong(record)}"
+    yield _Diagnosis("wrong_result", message, record["source"])
     if record["check"] and record["check"]["replicas_differ"]:
         message = (
             f"{_subject(record)} returns a value as replicated, but its {record['devices']} devices hold different "
             "ones, and printing it shows only the first. Combine them with psum, pmean or pmax before returning."
         )
         yield _Diagnosis("replicas_differ", message, record["source"])
+
+
+def _remedy_for_wrong(record: Record) -> str:
+    if record["check"] and record["check"]["tolerance"] is None:
+        return "Return the same leaves, shapes and dtypes as the reference."
+    if record["devices"] == 1:
+        return "Nothing is split here, so compare the function itself with the reference."
+    return (
+        "The usual causes: dividing before the psum; summing a gradient that shard_map has already summed; a traced "
+        "index beyond the end of a split axis, which pipeline.ops.update_slice gets right."
+    )
 
 
 def _wont_fit(record: Record) -> Iterator[_Diagnosis]:
@@ -83,7 +92,7 @@ def _gathers(record: Record, source_text: SourceText) -> Iterator[_Diagnosis]:
         remedy = next((remedy for sign, remedy in _GATHER_REMEDIES.items() if sign in line), _GATHER_REMEDY)
         amount, group = format_bytes(_largest_array_bytes(largest)), largest["group_size"]
         if group in (record["devices"], None):
-            what = f"all of a {amount} array onto each of {record['devices']} devices"
+            what = f"all of {_a(amount)} array onto each of {record['devices']} devices"
         else:
             what = f"{amount} of a split array onto each of {record['devices']} devices, in groups of {group}"
         yield _Diagnosis("full_gather", f"{source or _subject(record)} gathers {what}. {remedy}", source)
@@ -139,7 +148,7 @@ def _loops(record: Record) -> Iterator[_Diagnosis]:
         amount = "" if worst["result_bytes"] is None else f" of {format_bytes(worst['result_bytes'])}"
         times = f"{worst['executions']:,} times a call" if worst["executions"] else "as often as the data decides"
         message = (
-            f"{source or _subject(record)} runs {'an' if worst['kind'][0] in 'aeiou' else 'a'} {worst['kind']}{amount} "
+            f"{source or _subject(record)} runs {_a(worst['kind'])}{amount} "
             f"inside a loop, {times}. Put the loop inside jax.shard_map and communicate once after it; if every "
             "step needs it, list it in EXPECTED."
         )
@@ -180,6 +189,10 @@ def _transfers(record: Record) -> Iterator[_Diagnosis]:
 
 def _subject(record: Record) -> str:
     return record["source"] or record["workload"]
+
+
+def _a(noun: str) -> str:
+    return f"{'an' if re.match(r'[aeiou8]|1[18][ .]', noun) else 'a'} {noun}"
 
 
 def _split_inputs(record: Record) -> list[Leaf]:

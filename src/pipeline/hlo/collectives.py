@@ -16,6 +16,8 @@ from pipeline.sweep.records import Collective
 _REDUCING = {"all-reduce", "reduce-scatter"}
 _PAIRED = {"collective-permute", "send", "recv"}
 _KINDS = _REDUCING | _PAIRED | {"all-gather", "all-to-all", "ragged-all-to-all", "collective-broadcast"}
+# What XLA puts around a collective to cut up and join its buffers.
+_PLUMBING = {"parameter", "tuple", "get-tuple-element", "bitcast", "reshape", "copy", "fusion", "slice", "concatenate"}
 _NAMES_DEVICES = re.compile(r"\b(?:replica_groups|source_target_pairs)=")
 _SEND_PAIRS = re.compile(r'_xla_send_recv_source_target_pairs="?(\{[\d{}, ]*?\}\})')
 
@@ -55,6 +57,7 @@ def read_collectives(text: str, mesh_shape: Mapping[str, int], is_user_file: Cal
                 mesh_axes=None if axes is None else list(axes),
                 executions=executions[computation.name].count,
                 in_loop=executions[computation.name].in_loop,
+                alone=len(found) == 1 and _computes_nothing_but(instruction, program),
                 sent_bytes=sent_bytes(kind, result_bytes, group_size),
                 # A reduction finishes the operation before it; the others fetch data for the operation after.
                 source=sources.of(instruction, producers_first=kind in _REDUCING),
@@ -82,6 +85,16 @@ def _communicates(instruction: Instruction) -> bool:
         return instruction.attributes.get("is_host_transfer") != "true"
     # A kind that XLA adds later will still say which devices take part.
     return _NAMES_DEVICES.search(instruction.bare_attributes) is not None
+
+
+def _computes_nothing_but(collective: Instruction, program: Program) -> bool:
+    reducers = {name for _, name in collective.callees}
+    return all(
+        instruction is collective or instruction.opcode in _PLUMBING or instruction.opcode.endswith(("-start", "-done"))
+        for computation in program.computations.values()
+        if computation.name not in reducers
+        for instruction in computation.instructions.values()
+    )
 
 
 def _kind(instruction: Instruction) -> str:

@@ -1,12 +1,14 @@
 """Devices that can be compiled for but not run on, so that a GPU program can be read without a GPU."""
 
+from typing import Any
+
 import jax
 from jax.experimental import topologies
 
 from pipeline.sweep.target import Target, installed_cuda_version, require_compiler
 
 # Autotuning times kernels on the card, and there is none.
-COMPILER_OPTIONS: dict[str, str | bool | int] = {"xla_gpu_autotune_level": 0}
+COMPILER_OPTIONS: dict[str, Any] = {"xla_gpu_autotune_level": 0}
 
 
 def target_devices(target: Target, count: int, gpus_per_node: int | None = None) -> list[jax.Device]:

@@ -63,6 +63,7 @@ class Collective(TypedDict):
     mesh_axes: list[str] | None
     executions: int | None  # per call; None when it depends on data
     in_loop: bool
+    alone: bool  # the program computes nothing besides, so its time is this collective's
     sent_bytes: int | None  # modelled, per device and execution
     source: str | None  # "loss.py:21"
 

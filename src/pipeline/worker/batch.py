@@ -6,7 +6,6 @@ import itertools
 import random
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 
@@ -14,7 +13,7 @@ from pipeline.sweep.folder import SweepFolder
 from pipeline.sweep.points import Point
 from pipeline.sweep.records import Record
 from pipeline.worker import startup
-from pipeline.worker.measurement import Measurement
+from pipeline.worker.measurement import Measurement, Step
 from pipeline.worker.problem import Problem
 from pipeline.worker.source import FrozenSource
 from pipeline.worker.steps import Steps
@@ -61,29 +60,14 @@ class BatchRunner:
         for point in points:
             devices = startup.devices_for_plan(self._manifest, point)
             measurement = Measurement(point, self._blank(point), problem, devices)
-            if self._take(
-                measurement,
-                ("making inputs", measurement.lay_out),
-                ("compiling", measurement.plan),
-                ("compiling for one device", measurement.note_unsharded),
-            ):
+            if self._take(measurement, *measurement.steps_to_plan()):
                 self._write(measurement)
 
     def _measure(self, problem: Problem, points: list[Point]) -> None:
         checked = []
         for point in points:
             measurement = Measurement(point, self._blank(point), problem, self._site.devices)
-            if self._take(
-                measurement,
-                ("making inputs", measurement.lay_out),
-                ("compiling", measurement.compile_without_inputs),
-                ("compiling for one device", measurement.note_unsharded),
-                ("fitting", measurement.require_room),
-                ("placing inputs", measurement.place),
-                ("fitting", measurement.require_room),
-                ("calling", measurement.call),
-                ("checking", measurement.check),
-            ):
+            if self._take(measurement, *measurement.steps_to_check()):
                 checked.append(measurement)
         for group in _groups_that_fit(checked, problem.stock.room_bytes):
             problem.stock.keep_only({key for m in group for key in (m.program, *m.resident_bytes)})
@@ -106,7 +90,7 @@ class BatchRunner:
             if not running:
                 return
 
-    def _take(self, measurement: Measurement, *steps: tuple[str, Callable[[], Any]]) -> bool:
+    def _take(self, measurement: Measurement, *steps: Step) -> bool:
         """False if the point ended in one of the steps; its record is then written."""
         try:
             for stage, step in steps:

@@ -4,13 +4,13 @@ import contextlib
 import hashlib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from pipeline.wording import counted
 from pipeline.worker import layout
@@ -30,6 +30,8 @@ class Inputs:
 
     def __init__(self, workload: Workload, size: int) -> None:
         self.size = size
+        self.structure: Any = None
+        self.paths: list[str] = []
         self._host: dict[int, Any] = {}  # the leaves that the user's code built whole, by position
         try:
             self._program = self._trace(workload, lambda: workload.make_inputs(size))
@@ -83,7 +85,7 @@ class Inputs:
         for array in self._built_whole():
             if isinstance(array, np.memmap):
                 array = array.flat[:: max(1, array.size // 256)]
-            digest.update(np.ascontiguousarray(to_host(array)).reshape(-1).view(np.uint8))
+            digest.update(raw_bytes(to_host(array)))
         return digest.hexdigest()
 
     def _built_whole(self) -> Iterator[Any]:
@@ -136,7 +138,7 @@ class Generator:
         made = [sharding for position, sharding in enumerate(shardings) if position not in host]
         self.compiled = None
         if made:
-            with jax.set_mesh(made[0].mesh):
+            with jax.set_mesh(cast(Mesh, made[0].mesh)):
                 run = jax.extend.core.jaxpr_as_fun(program)
                 self.compiled = jax.jit(lambda: list(run()), out_shardings=made).lower().compile()
 
@@ -160,6 +162,10 @@ def to_host(array: Any) -> np.ndarray[Any, Any]:
     return np.asarray(jax.random.key_data(array) if is_key(array.dtype) else array)
 
 
+def raw_bytes(array: np.ndarray[Any, Any]) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
 def _sliced(array: Any, dtype: Any, sharding: NamedSharding) -> jax.Array:
     whole = to_host(array) if isinstance(array, jax.Array) else array
     stored = whole.dtype if is_key(dtype) else dtype
@@ -167,7 +173,7 @@ def _sliced(array: Any, dtype: Any, sharding: NamedSharding) -> jax.Array:
     placed = jax.make_array_from_callback(whole.shape, sharding, lambda index: np.array(whole[index], stored))
     if not is_key(dtype):
         return placed
-    with jax.set_mesh(sharding.mesh):
+    with jax.set_mesh(cast(Mesh, sharding.mesh)):
         keys: jax.Array = jax.random.wrap_key_data(placed, impl=jax.random.key_impl(array))
     return keys
 

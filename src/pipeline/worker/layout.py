@@ -47,6 +47,7 @@ def check_spec_names(what: str, specs: Any, mesh_axes: Sequence[str]) -> None:
 
 def specs_by_leaf(prefix: Any, tree: Any) -> list[PartitionSpec]:
     """A pytree prefix of specs, spread over the leaves of `tree`. Raises ValueError if it is no prefix."""
+    structure: Any
     specs, structure = jax.tree.flatten(prefix, is_leaf=is_spec)
     subtrees = structure.flatten_up_to(tree)
     return [

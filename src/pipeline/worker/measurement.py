@@ -1,6 +1,6 @@
 """One point on its way from strategy to record: compiled, read, called and checked."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -20,6 +20,8 @@ from pipeline.worker.timing import Stopwatch
 from pipeline.worker.trouble import NotApplicableError, PointError, first_line
 from pipeline.worker.verify import Judgement, judge
 
+Step = tuple[str, Callable[[], None]]  # the stage's name, as errors give it, and its work
+
 
 class Measurement:
     """Every rank calls the same methods in the same order."""
@@ -37,7 +39,26 @@ class Measurement:
         record["source"] = problem.workload.defined_at(self._strategy.fn)
         record["memory"]["limit_bytes"] = problem.site.limit_bytes
 
-    def lay_out(self) -> None:
+    def steps_to_plan(self) -> list[Step]:
+        return [
+            ("making inputs", self._lay_out),
+            ("compiling", self._plan),
+            ("compiling for one device", self._note_unsharded),
+        ]
+
+    def steps_to_check(self) -> list[Step]:
+        return [
+            ("making inputs", self._lay_out),
+            ("compiling", self._compile_without_inputs),
+            ("compiling for one device", self._note_unsharded),
+            ("fitting", self._require_room),
+            ("placing inputs", self._place),
+            ("fitting", self._require_room),  # for a program that could be compiled only now
+            ("calling", self._observe_call),
+            ("checking", self._check),
+        ]
+
+    def _lay_out(self) -> None:
         inputs = self.problem.inputs
         self.problem.require_equal_inputs()
         self.program = build_program(self._strategy, inputs, self._devices)
@@ -45,12 +66,11 @@ class Measurement:
         self.record["inputs"] = self.program.describe_inputs()
         self.record["memory"]["unplaced_bytes"] = self.program.unplaced_bytes
 
-    def compile_without_inputs(self) -> None:
-        """A variant with `place` is left for later: what that returns is known only once it has run."""
-        if self._strategy.place is None:
+    def _compile_without_inputs(self) -> None:
+        if self.program.compiles_without_inputs:
             self._compile(self.program.abstract_arguments())
 
-    def plan(self) -> None:
+    def _plan(self) -> None:
         if self._strategy.jit:
             try:
                 arguments = self.program.abstract_arguments()
@@ -61,11 +81,11 @@ class Measurement:
             self._compile(arguments)
         self.record["status"] = "planned"
 
-    def note_unsharded(self) -> None:
+    def _note_unsharded(self) -> None:
         if self._team.leads:
             self.record["memory"]["unsharded_bytes"] = self.problem.reference.unsharded.compiled_bytes
 
-    def require_room(self) -> None:
+    def _require_room(self) -> None:
         room = self._stock.room_bytes
         needs = {"It": self._running_bytes, "Making its inputs": self._stock.making_bytes(self.program)}
         for what, need in needs.items():
@@ -76,14 +96,14 @@ class Measurement:
                     f"{what} needs {format_bytes(need)} on a device that has {format_bytes(room)}{shared}."
                 )
 
-    def place(self) -> None:
+    def _place(self) -> None:
         self._stock.make_room(self._stock.making_bytes(self.program) + self._running_bytes)
         arguments = self._stock.arguments(self.program)
         self._placement_s = max(self._team.all_gather(self._stock.placement_s(self.program)))
-        if self._strategy.place is not None:
+        if not self.program.compiles_without_inputs:
             self._compile(arguments)
 
-    def call(self) -> None:
+    def _observe_call(self) -> None:
         # The first call may copy constants once, so it is the second that is watched.
         self._call(self.program, self._arguments())
         arguments = self._arguments()
@@ -97,7 +117,7 @@ class Measurement:
         self.record["outputs"] = [layout.describe(o.path, o.shape, o.dtype, o.sharding, mesh) for o in self._outputs]
         self.record["memory"]["peak_bytes"] = allocator_peak(self._team.all_gather(_local_peaks()))
 
-    def check(self) -> None:
+    def _check(self) -> None:
         outputs, self._outputs = self._outputs, []
         if self.problem.reference_load() <= 1:
             self._note(self._judge(self.problem, outputs), self.point.size)
@@ -171,8 +191,8 @@ class Measurement:
         program = None
         try:
             program = build_program(self._strategy, smaller.inputs, self._devices)
-            placed = self._strategy.place is not None
-            program.compile(self._stock.arguments(program) if placed else program.abstract_arguments())
+            abstract = program.compiles_without_inputs
+            program.compile(program.abstract_arguments() if abstract else self._stock.arguments(program))
         except Exception:  # a size of our choosing, which the strategy need not accept
             program = None
         return program if all(self._team.all_gather(program is not None)) else None

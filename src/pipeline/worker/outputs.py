@@ -44,11 +44,12 @@ def _read(path: str, leaf: Any, device_numbers: dict[jax.Device, int]) -> Output
         dtype = jax.dtypes.canonicalize_dtype(data.dtype)  # NumPy widens what JAX without X64 keeps at 32 bits
         whole = tuple((0, length) for length in data.shape)
         return Output(path, data.shape, dtype, None, [Block("the host", whole, data.astype(dtype, copy=False))])
-    # Every shard: np.asarray(leaf) would read one copy of a replicated array, and another can be wrong.
+    # Every shard: np.asarray(leaf) would read one copy of a replicated array, and another can be wrong. The index of
+    # a PRNG key's shard also spans the axes of its data.
     blocks = [
         Block(
             f"device {device_numbers.get(shard.device, shard.device.id)}",
-            tuple(part.indices(length)[:2] for part, length in zip(shard.index, leaf.shape, strict=True)),
+            tuple(part.indices(length)[:2] for part, length in zip(shard.index, leaf.shape, strict=False)),
             to_host(shard.data),
         )
         for shard in leaf.addressable_shards

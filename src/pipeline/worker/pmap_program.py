@@ -30,6 +30,8 @@ class PmapProgram(Program):
         for spec in (*self.specs, *out_specs):
             if any(layout.axes_of(entry) for entry in tuple(spec)[1:]):
                 raise NotApplicableError(f"pmap splits only the leading axis, not {spec}.")
+        if not any(map(_is_split, self.specs)):
+            raise NotApplicableError("pmap needs an input that is split.")
         (axis,) = strategy.mesh
         local = [device for device in devices if self._on_absent_cards or device.process_index == jax.process_index()]
         self._local_mesh = Mesh(np.array(local), (axis,))
@@ -38,10 +40,14 @@ class PmapProgram(Program):
             self.unplaced_bytes = sum(layout.size_in_bytes(leaf.shape, leaf.dtype) for leaf in self._stacked_structs())
 
         def workload(*blocks: Any) -> Any:
-            return strategy.fn(*blocks)
+            return strategy.fn(*inputs.tree(list(map(_as_weak_as, jax.tree.leaves(blocks), inputs.leaves))))
 
         in_axes = inputs.tree([0 if _is_split(spec) else None for spec in self.specs])
         self._pmapped = jax.pmap(workload, axis, in_axes=in_axes, devices=devices, donate_argnums=strategy.donate)
+
+    @property
+    def compiles_without_inputs(self) -> bool:
+        return jax.process_count() == 1  # across processes, pmap lowers only real arrays
 
     def in_mesh(self) -> AbstractContextManager[Any]:
         return contextlib.nullcontext()  # pmap brings its own
@@ -65,7 +71,8 @@ class PmapProgram(Program):
         return lowered
 
     def _callable(self, compiled: jax.stages.Compiled) -> Callable[..., Any]:
-        return self._pmapped  # its handling of arguments is part of what it costs
+        pmapped: Callable[..., Any] = self._pmapped  # its handling of arguments is part of what it costs
+        return pmapped
 
     def outputs(self, result: Any) -> list[Output]:
         outputs = []
@@ -100,7 +107,7 @@ class PmapProgram(Program):
         for leaf, spec, sharding in zip(self.inputs.leaves, self.specs, self.shardings, strict=True):
             shape = (self._local_mesh.size, *sharding.shard_shape(leaf.shape)) if _is_split(spec) else leaf.shape
             local = NamedSharding(self._local_mesh, PartitionSpec(*tuple(spec)[:1]))
-            structs.append(jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=local, weak_type=leaf.weak_type))
+            structs.append(jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=local))
         return structs
 
     def _position(self, shard: jax.Shard) -> int:
@@ -111,11 +118,16 @@ def _is_split(spec: PartitionSpec) -> bool:
     return any(layout.axes_of(entry) for entry in spec)
 
 
+def _as_weak_as(block: jax.Array, leaf: jax.ShapeDtypeStruct) -> Any:
+    """A Python scalar loses its weak type on the way into pmap, and would then widen what it is multiplied with."""
+    if not leaf.weak_type:
+        return block
+    return jax.lax.convert_element_type_p.bind(block, new_dtype=block.dtype, weak_type=True, sharding=None)
+
+
 def _uncommitted(blocks: Sequence[Any], *, stack: bool) -> jax.Array:
     """On the default device and free to move, as `jnp.asarray` leaves an array."""
     first = blocks[0]
-    if first.weak_type and not first.shape:
-        return jnp.asarray(first.item())
     data = jnp.asarray(np.stack([to_host(block) for block in blocks]) if stack else to_host(first))
     return jax.random.wrap_key_data(data, impl=jax.random.key_impl(first)) if is_key(first.dtype) else data
 

@@ -30,8 +30,8 @@ class Problem:
         if whole * _HOST_COPIES * self.site.processes_per_host > self.site.host_bytes:
             raise PointError(
                 f"make_inputs would build about {format_bytes(whole)} whole, outside JAX, in each of "
-                f"{counted(self.site.processes_per_host, 'process')}, and {format_bytes(self.site.host_bytes)} is free; "
-                "make the inputs with jax.random, or return jax.ShapeDtypeStruct."
+                f"{counted(self.site.processes_per_host, 'process')}, and {format_bytes(self.site.host_bytes)} "
+                "is free; make the inputs with jax.random, or return jax.ShapeDtypeStruct."
             )
         return Inputs(self.workload, self.size)
 

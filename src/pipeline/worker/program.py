@@ -47,6 +47,11 @@ class Program:
         return self.strategy.place is not None
 
     @property
+    def compiles_without_inputs(self) -> bool:
+        """What `place` returns is known only once it has run."""
+        return self.strategy.place is None
+
+    @property
     def input_bytes(self) -> int:
         """Per device."""
         return sum(

@@ -59,9 +59,8 @@ class _OneDevice:
                 regrouped = perturb.regrouped(self.program.strategy.fn, pieces=2 + 2 * regrouping, salt=regrouping)
                 self._regrouped[regrouping] = jax.jit(regrouped)
             # A GPU multiplies float32 matrices in TF32 or not, depending on their shapes.
-            with jax.default_matmul_precision(
-                "highest" if regrouping == 2 else jax.config.jax_default_matmul_precision
-            ):
+            usual = jax.config.values["jax_default_matmul_precision"]
+            with jax.default_matmul_precision("highest" if regrouping == 2 else usual):
                 return self.program.outputs(self._regrouped[regrouping](*arguments))
 
     def _eagerly(self, arguments: tuple[Any, ...], *, widen: bool) -> Any:

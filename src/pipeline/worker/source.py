@@ -20,7 +20,7 @@ from pipeline.sweep.files import write_atomically
 
 _OUTSIDE = "_outside"  # holds the user's modules that are not below the workload's folder
 _INSTALLED = [
-    Path(folder).resolve()
+    Path(str(folder)).resolve()
     for folder in (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"), resources.PACKAGE)
 ]
 

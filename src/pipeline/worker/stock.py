@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding
 
 from pipeline.hlo.memory import compiled_memory
 from pipeline.worker import layout
-from pipeline.worker.inputs import Generator
+from pipeline.worker.inputs import Generator, is_key
 from pipeline.worker.program import Program
 
 
@@ -58,11 +58,7 @@ class Stock:
             generate = self._generator(program)
             start = time.perf_counter()
             self._held[key] = _Held(generate(), time.perf_counter() - start, program.input_bytes)
-        # The same buffers, under this program's own mesh.
-        return [
-            array if array.sharding == sharding else jax.device_put(array, sharding)
-            for array, sharding in zip(self._held[key].value, program.shardings, strict=True)
-        ]
+        return list(map(_relabelled, self._held[key].value, program.shardings))
 
     def arguments(self, program: Program) -> tuple[Any, ...]:
         """The arguments that stay intact. `for_call` gives those that a call may use up."""
@@ -104,6 +100,18 @@ class Stock:
 def _layout_key(program: Program) -> Hashable:
     specs = (tuple(program.mesh.shape.items()), tuple(program.specs)) if program.mesh.size > 1 else None
     return program.inputs, specs
+
+
+def _relabelled(array: jax.Array, sharding: NamedSharding) -> jax.Array:
+    """The same buffers under another mesh."""
+    if array.sharding == sharding:
+        return array
+    if not is_key(array.dtype):
+        relabelled: jax.Array = jax.device_put(array, sharding)
+        return relabelled
+    # device_put refuses keys that span processes.
+    blocks = [shard.data for shard in array.addressable_shards]
+    return jax.make_array_from_single_device_arrays(array.shape, sharding, blocks)
 
 
 def _copy(leaf: Any) -> Any:

@@ -69,8 +69,9 @@ def deviation(
     actual: Array, expected: Array, region: tuple[slice, ...], noise: Noise | None, fixed: dict[str, float] | None
 ) -> Deviation:
     """`actual` against that region of the whole leaf `expected`."""
-    got, wanted = actual.reshape(-1), expected[(*region, ...)].reshape(-1)
-    own_noise = None if noise is None else noise.elements[(*region, ...)].reshape(-1)
+    window: Any = (*region, ...)
+    got, wanted = actual.reshape(-1), expected[window].reshape(-1)
+    own_noise = None if noise is None else noise.elements[window].reshape(-1)
     worst, place, offenders, total = (False, 0.0, 0.0), None, 0, 0.0
     for start in range(0, got.size, _CHUNK):  # in chunks, to bound the float64 temporaries
         part = slice(start, start + _CHUNK)
@@ -103,12 +104,12 @@ def _allowance(expected: Array, noise: Noise | None, own_noise: Array | None, fi
     info, eps = jnp.finfo(expected.dtype), epsilon(expected.dtype)
     # Below the smallest normal number some devices flush to zero. Half precision's is too large to waive.
     floor = float(info.tiny) if float(info.tiny) < 1e-30 else float(info.smallest_subnormal)
-    allowed = np.maximum(_EPSILONS.get(info.bits, 1) * eps * size, floor)
+    allowed: Array = np.maximum(_EPSILONS.get(info.bits, 1) * eps * size, floor)
     if noise is None or own_noise is None:
         return allowed
     own = np.maximum(own_noise, eps * size)
     cap = min(_OWN_NOISE_FACTOR, eps**-0.5) * np.where(own > 0, own, noise.typical * eps**0.25)
-    return np.maximum(allowed, np.minimum(_NOISE_FACTOR * noise.largest, cap))
+    return np.asarray(np.maximum(allowed, np.minimum(_NOISE_FACTOR * noise.largest, cap)))
 
 
 def _widened(values: Array) -> Array:

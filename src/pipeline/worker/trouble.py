@@ -1,5 +1,6 @@
 """What can end a point, and how it is put to the user."""
 
+import re
 import sysconfig
 import time
 import traceback
@@ -8,6 +9,9 @@ from pathlib import Path
 from typing import Literal
 
 from pipeline import resources
+
+# The compiler's errors quote the stack at which the operation was traced.
+_XLA_FRAME = re.compile(r"^ +(\S.*):(\d+):\d+ \[.*\]$", re.M)
 
 
 class PointError(Exception):
@@ -54,17 +58,20 @@ def describe_error(error: BaseException, stage: str, rank: int, *, several: bool
     if isinstance(error, PointError):
         return Trouble(error.status, str(error), stage, rank, time.time(), None)
     report = traceback.TracebackException.from_exception(error)
-    own = [frame for frame in report.stack if not _is_ours(frame.filename)]
-    if own:  # else the fault may be ours, and our frames are what there is to see
-        report.stack = traceback.StackSummary.from_list(own)
+    first = next((number for number, frame in enumerate(report.stack) if is_users(frame.filename)), None)
+    if first is not None:  # else the fault may be ours, and our frames are what there is to see
+        report.stack = traceback.StackSummary.from_list(report.stack[first:])
+    lines = "".join(report.format()).splitlines(keepends=True)
+    text = "".join(line for line in lines if not (frame := _XLA_FRAME.match(line)) or is_users(frame[1]))
     reason = f"{f'Rank {rank}' if several else 'It'} {raised(error, stage)}"
-    return Trouble("failed", reason, stage, rank, time.time(), "".join(report.format()))
+    return Trouble("failed", reason, stage, rank, time.time(), text)
 
 
 def raised(error: BaseException, stage: str) -> str:
     """'raised ValueError at my.py:12 while compiling: its message.'"""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
-    place = f" at {Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
+    innermost_first = [(frame.filename, frame.lineno) for frame in reversed(traceback.extract_tb(error.__traceback__))]
+    innermost_first += _XLA_FRAME.findall(str(error))
+    place = next((f" at {Path(file).name}:{line}" for file, line in innermost_first if is_users(file)), "")
     return f"raised {type(error).__name__}{place} while {stage}: {first_line(error)}".rstrip(":. ") + "."
 
 
@@ -79,7 +86,3 @@ def is_users(filename: str) -> bool:
 def first_line(error: BaseException, limit: int = 300) -> str:
     line = (str(error).strip().splitlines() or [""])[0].strip()
     return line if len(line) <= limit else line[:limit] + "..."
-
-
-def _is_ours(filename: str) -> bool:
-    return filename.startswith("<frozen ") or Path(filename).is_relative_to(resources.PACKAGE / "worker")

@@ -7,9 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-import numpy as np
-
 from pipeline.worker import tolerance
+from pipeline.worker.inputs import raw_bytes
 from pipeline.worker.outputs import Block, Bounds, Output
 from pipeline.worker.perturb import float_bits
 from pipeline.worker.reference import Reference
@@ -99,7 +98,7 @@ def _holds_each_element_once(output: Output) -> bool:
 
 
 def _digest(block: Block) -> bytes:
-    return hashlib.sha256(np.ascontiguousarray(block.data).reshape(-1).view(np.uint8)).digest()
+    return hashlib.sha256(raw_bytes(block.data)).digest()
 
 
 def _collected(output: Output, copies: list[list[tuple[int, int]]], team: Team) -> Iterator[list[Block]]:
@@ -135,7 +134,7 @@ def _judge_block(block: Block, expected: Output, reference: Reference, fixed: di
 
 
 def _drowned(worst: Deviation, expected: Output, reference: Reference) -> bool:
-    """Whether the computation is chaotic. A sum that cancels is all noise too, but its noise is small beside its terms."""
+    """Whether the computation is chaotic. A sum that cancels is all noise too, but small beside its terms."""
     if worst.error <= _DROWNED * tolerance.magnitude(expected.blocks[0].data).max(initial=0):
         return False
     return 0 < reference.input_mass * min(100 * tolerance.epsilon(expected.dtype), 0.05) < worst.total_error

@@ -86,7 +86,7 @@ def read_workload(module: ModuleType, is_user_file: Callable[[str], bool]) -> Wo
         make_inputs=names["make_inputs"],
         reference=names.get("reference"),
         tolerance=_tolerance(names.get("TOLERANCE")),
-        x64=bool(names.get("X64", jax.config.jax_enable_x64)),
+        x64=bool(names.get("X64", jax.config.values["jax_enable_x64"])),
         strategies=strategies,
         is_user_file=is_user_file,
     )
