@@ -105,6 +105,12 @@ def test_a_dead_rank_fails_its_point_within_seconds(ran, strategy, words):
     assert recorded.stat().st_mtime - happened.stat().st_mtime < 30  # left alone, JAX takes 100 s and more
 
 
+def test_a_failure_shows_its_own_stack_and_no_earlier_points(ran):
+    assert f"line {line_of('string_at')}, in segfaults" in ran.point(strategy="segfaults")["failure"]["traceback"]
+    for strategy in ("killed", "loses_shepherd"):
+        assert "Traceback" not in (ran.point(strategy=strategy)["failure"]["traceback"] or "")
+
+
 def test_a_hang_ends_at_the_timeout_and_is_located(ran):
     point = ran.point(strategy="hangs")
     assert point["status"] == "failed"

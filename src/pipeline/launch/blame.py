@@ -7,16 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from pipeline.launch import logs
 from pipeline.sweep.folder import SweepFolder
 from pipeline.sweep.launches import IMPORT, START, STORAGE_EXIT, WAIT, Exit, Launch, Outcome, log_path, tail
 from pipeline.sweep.points import Point
 from pipeline.sweep.records import Failure
 from pipeline.wording import listed
-from pipeline.worker.trouble import is_users
 
 _FATAL_LINE = re.compile(r"^F\d{4} [^\]]*\] (.*)")
-_FRAME = re.compile(r'File "(.*)", line (\d+) in ')
-_LOG_LINES = 40
 
 # One rank's death makes the others raise or abort, sometimes before it is noticed itself. So the kind of evidence
 # counts before its time.
@@ -34,7 +32,7 @@ class _Cause:
 
 
 def failure(folder: SweepFolder, stage: str, rank: int | None, log: Path, details: str | None = None) -> Failure:
-    details = details or "\n".join(tail(log, _LOG_LINES)) or None
+    details = details or logs.excerpt(log)
     return Failure(stage=stage, rank=rank, log=str(log.relative_to(folder.path)), traceback=details)
 
 
@@ -88,8 +86,7 @@ def _cause(launch: Launch, job: str, rank: int, exits: dict[int, Exit], stage: s
         return _Cause(weight, fault["time"], rank, fault["reason"], fault["traceback"], fault["status"])
     if code is None:
         return _Cause(_CONSEQUENCE + 1, ended["time"], rank, f"Rank {rank} was stopped while {stage}.")
-    log = tail(log_path(launch.path.parent, job, rank), 400)
-    log = log[max((n for n, line in enumerate(log) if line.startswith(f"rank {rank} of ")), default=0) :]
+    log = logs.last_words(log_path(launch.path.parent, job, rank))
     if code >= 0:
         last = f": {log[-1].strip()[:300].rstrip('.')}" if log and point is None else ""
         return _Cause(_OWN_DEATH, ended["time"], rank, f"Rank {rank} exited with status {code} while {stage}{last}.")
@@ -106,11 +103,10 @@ def _timeout(launch: Launch, ranks: list[int], stage: str, point: Point | None) 
     waiting = []
     for rank in ranks:
         stack, fault = _stack(launch, rank), launch.fault(rank)
-        if "worker/team.py" in stack or (not stack and fault and fault["stage"] == WAIT):
+        if any("worker/team.py" in line for line in stack) or (not stack and fault and fault["stage"] == WAIT):
             waiting.append(rank)
         elif stack:
-            frames = [(path, line) for path, line in _FRAME.findall(stack) if is_users(path)]
-            stuck[f" at {Path(frames[0][0]).name}:{frames[0][1]}" if frames else ""].append(rank)
+            stuck[f" at {place}" if (place := logs.user_place(stack)) else ""].append(rank)
     # The odd one out is the likeliest cause: the others wait for it in a collective.
     groups = sorted(stuck.items(), key=lambda group: (not group[0], len(group[1]))) or [("", waiting)]
     limit = f"timeout_s={point.timeout_s:g}" if point else "cluster.startup_timeout_s"
@@ -121,7 +117,8 @@ def _timeout(launch: Launch, ranks: list[int], stage: str, point: Point | None) 
     if point and stuck and waiting:
         hint = f", while {_ranks(waiting)} had finished that step, as when a rank skips a collective"
     rank = groups[0][1][0]
-    return _Cause(_TIMEOUT, 0, rank, f"It timed out at {limit}: {where}{hint}.", _stack(launch, rank) or None)
+    details = "\n".join(logs.as_traceback(_stack(launch, rank))) or None
+    return _Cause(_TIMEOUT, 0, rank, f"It timed out at {limit}: {where}{hint}.", details)
 
 
 def _ranks(ranks: list[int]) -> str:
@@ -129,5 +126,5 @@ def _ranks(ranks: list[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {listed(named)}"
 
 
-def _stack(launch: Launch, rank: int) -> str:
-    return "\n".join(tail(launch.stack_path(rank), 400))
+def _stack(launch: Launch, rank: int) -> list[str]:
+    return tail(launch.stack_path(rank), 400)

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from pipeline.launch import blame
+from pipeline.launch import blame, logs
 from pipeline.launch.batches import Batch
 from pipeline.launch.jobs import Job, JobState
 from pipeline.sweep.folder import SweepFolder
 from pipeline.sweep.launches import START, Launch, log_path, tail
 from pipeline.sweep.points import Point
 from pipeline.sweep.records import Failure
+from pipeline.wording import counted
 
 _INTERRUPTIONS = {
     "TIMEOUT": "reached its time limit",
@@ -44,7 +45,9 @@ def explain(folder: SweepFolder, batch: Batch, job: Job, state: JobState) -> Sto
     if state.name in ("CANCELLED", "DEADLINE"):
         return Stopped("halted", "was cancelled" if state.name == "CANCELLED" else "missed its deadline")
     if newest and newest.restart > retries:
-        return Stopped("halted", f"was requeued {newest.restart} times, and cluster.max_retries is {retries}")
+        return Stopped(
+            "halted", f"was requeued {counted(newest.restart, 'time')}, and cluster.max_retries is {retries}"
+        )
     # A job that spent all its time on starting would do so again.
     if state.name in _INTERRUPTIONS and (newest or state.name != "TIMEOUT"):
         return Stopped("interrupted", f"{_INTERRUPTIONS[state.name]} ({state.name})", log)
@@ -76,10 +79,9 @@ def explain(folder: SweepFolder, batch: Batch, job: Job, state: JobState) -> Sto
 
 def _last_complaint(job: Job, ranks: int) -> tuple[int, str | None]:
     """The first rank whose log ends in words that are not just a running commentary, and those words."""
-    commentary = ("submitit ", "srun: ", "slurmstepd", "rank ", "[Gloo]")
-    logs = [tail(log_path(job.folder, job.id or "", rank), 20) for rank in range(ranks)]
-    for rank, lines in enumerate(logs):
-        if own := [line for line in lines if not line.startswith(commentary)]:
-            return rank, own[-1].strip()[:300].rstrip(".") + "."
-    errors = [line for line in logs[0] if "error: " in line]  # srun's own, such as a program that it cannot find
+    for rank in range(ranks):
+        if words := logs.last_words(log_path(job.folder, job.id or "", rank)):
+            return rank, words[-1].strip()[:300].rstrip(".") + "."
+    # srun's own, such as a program that it cannot find
+    errors = [line for line in tail(log_path(job.folder, job.id or "", 0), 20) if "error: " in line]
     return 0, errors[0].strip()[:300].rstrip(".") + "." if errors else None

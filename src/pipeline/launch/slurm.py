@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import submitit
 from submitit.core.utils import FailedJobError, FailedSubmissionError
 
-from pipeline.launch import sbatch, shepherd
+from pipeline.launch import partitions, sbatch, shepherd
 from pipeline.launch.batches import Batch
 from pipeline.launch.jobs import Job, JobState, RefusedError, environment, submitted_environment
 from pipeline.launch.slurm_tools import require_slurm, run_slurm
@@ -25,7 +25,7 @@ _ENDED = frozenset(
 )
 # Reasons with which SLURM keeps a job pending for ever.
 _HOPELESS = re.compile(
-    r"Partition(TimeLimit|NodeLimit|Config)|BadConstraints|InvalidQOS|QOSNotAllowed|AccountNotAllowed"
+    r"BadConstraints|InvalidQOS|QOSNotAllowed|AccountNotAllowed"
     r"|DependencyNeverSatisfied|(QOS|Assoc)(Max\w*Per(Job|Node)|Min)\w*"
 )
 _QUEUE_IS_FULL = re.compile(r"MaxSubmitJob|GrpSubmitJobs|temporarily unable")
@@ -86,12 +86,12 @@ class SlurmExecutor:
     def _ask(self, jobs: Sequence[Job]) -> dict[str, JobState]:
         names = ",".join(job.name for job in jobs)
         answer = run_slurm(
-            "squeue", "--noheader", "--all", "--states=all", f"--name={names}", "--format=%j|%i|%T|%r|%D|%P"
+            "squeue", "--noheader", "--all", "--states=all", f"--name={names}", "--format=%j|%i|%T|%r|%D|%P|%l"
         )
         if answer.returncode:  # the controller is away, which says nothing about the jobs
             words = " ".join(answer.stderr.split())[:200]
             return {job.name: JobState("waiting", "UNKNOWN", words) for job in jobs}
-        rows = [line.split("|") for line in answer.stdout.splitlines() if line.count("|") == 5]
+        rows = [line.split("|") for line in answer.stdout.splitlines() if line.count("|") == 6]
         states = {}
         for job in jobs:
             own = [row[2:] for row in rows if row[0] == job.name and job.id in (None, row[1])]
@@ -103,24 +103,18 @@ def _is_about_to_end(job: Job) -> bool:
     return Launch.has_finished(job.folder) or Launch.has_given_up(job.folder)
 
 
-def _state(job: Job, name: str, reason: str, nodes: str, partition: str) -> JobState:
+def _state(job: Job, name: str, reason: str, nodes: str, partition: str, time_limit: str) -> JobState:
     if name in _ENDED:
         return JobState("ended", name, killed_rank=_killed_rank(job) if name == "FAILED" else None)
     if name != "PENDING":
         return JobState("running", name)
-    hopeless = (
-        _HOPELESS.fullmatch(reason)
-        and "," not in partition  # the reason may hold for only one of them
-        and (reason != "PartitionNodeLimit" or _beyond(partition, nodes))
-    )
-    return JobState("hopeless" if hopeless else "waiting", name, None if reason == "None" else reason)
-
-
-def _beyond(partition: str, nodes: str) -> bool:
-    """SLURM also says PartitionNodeLimit when nodes are merely down, and those come back."""
-    limits = dict(re.findall(r"(\w+Nodes)=(\d+)", run_slurm("scontrol", "show", "partition", partition).stdout))
-    most = min(int(limits.get(name, nodes)) for name in ("MaxNodes", "TotalNodes"))
-    return not int(limits.get("MinNodes", 0)) <= int(nodes) <= most
+    if "," not in partition:  # else the reason may hold for only one of them
+        if _HOPELESS.fullmatch(reason):
+            return JobState("hopeless", name, reason)
+        suspect = reason.startswith("Partition") and nodes.isdigit()
+        if suspect and (excess := partitions.excess(partition, int(nodes), time_limit)):
+            return JobState("hopeless", name, f"{reason}: {excess}")
+    return JobState("waiting", name, None if reason == "None" else reason)
 
 
 def _forgotten(job: Job) -> JobState:

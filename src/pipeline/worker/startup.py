@@ -111,9 +111,7 @@ def _join(team: Team, address: str, card_numbers: list[int], timeout_s: float) -
             reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
             reservation.bind((address, 0))
         coordinator = team.broadcast(f"{address}:{reservation.getsockname()[1]}")
-        # gRPC would take the way to the coordinator through a site's web proxy, and hang.
-        exempt = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy")  # noqa: SIM112
-        os.environ["no_grpc_proxy"] = ",".join(filter(None, [exempt, coordinator.rpartition(":")[0]]))  # noqa: SIM112
+        _bypass_proxy(coordinator.rpartition(":")[0])
         private_jax.bind_cpu_collectives_to(address)
         jax.distributed.initialize(
             coordinator_address=coordinator,
@@ -124,6 +122,13 @@ def _join(team: Team, address: str, card_numbers: list[int], timeout_s: float) -
             cluster_detection_method="deactivate",  # detection can query cloud metadata addresses
             initialization_timeout=max(1, int(timeout_s)),
         )
+
+
+def _bypass_proxy(host: str) -> None:
+    """gRPC would take the way to the coordinator through a site's web proxy, and hang."""
+    if any(os.environ.get(name) for name in ("grpc_proxy", "https_proxy", "http_proxy")):
+        exempt = next((os.environ[name] for name in ("no_grpc_proxy", "no_proxy") if name in os.environ), "")
+        os.environ.update(no_grpc_proxy=f"{exempt},{host}".lstrip(","))
 
 
 def _local_devices(wanted: int, on_gpu: bool) -> list[jax.Device]:

@@ -28,6 +28,7 @@ class Steps:
         self._stacks = launch.stack_path(rank).open("w")
         self._spent_s: dict[str, float] = defaultdict(float)
         self._point_id: str | None = None
+        self._stage: str | None = None
         self._tainted = False
 
     def remaining_s(self, point: Point) -> float:
@@ -37,13 +38,16 @@ class Steps:
         """Returns on every rank, or raises PointEndedError on every rank, or ends the process."""
         if self._tainted:
             self._leave_for_fresh_start()
-        self._point_id = point.id
+        if point.id != self._point_id and not stage == self._stage == "timing":  # there, points take quick turns
+            print(f"rank {self._rank}: {point}")
+        self._point_id, self._stage = point.id, stage
         if self.team.leads:
             self._launch.announce({"point": point.id, "stage": stage})
         self.team.barrier()
         try:
             return self._run_watched(point, stage, step)
         except PointEndedError as ended:
+            self._stage = None
             # A program that failed while it ran can leave a GPU unusable, or the ranks' collectives out of step.
             self._tainted = "JaxRuntimeError" in (ended.trouble.traceback or "") and not stage.startswith("compiling")
             raise
