@@ -21,19 +21,13 @@ from pipeline.report.tracking import absolute_uri, log_sweep
 from support.browser import chromium_page
 from support.records import make_finding, make_record
 
-SERVE = """
-import sys
-from rich.console import Console
-from pipeline.cli.ui import serve
-sys.exit(serve(sys.argv[1], "browser", None, 0, Console()))
-"""
 MARKUP = "<b>not bold</b> *a* _b_ x[a:b:c] [x](y) &lt; `z`"
 PLOTTED = "() => [...document.querySelectorAll('.js-plotly-plot')].map(plot => plot.data.map(t => [t.x, t.y]))"
 
 
 @contextlib.contextmanager
-def ui_process(uri, folder):
-    command = [sys.executable, "-c", SERVE, uri]
+def ui_process(folder):
+    command = [sys.executable, "-m", "pipeline", "ui", "tracking.experiment=browser"]
     with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
             process.link = process.stdout.readline().strip()
@@ -54,7 +48,7 @@ def ui(tmp_path_factory):
     log_sweep(results, folder, uri, "browser")
     older = write_sweep(folder / "older", [make_record()], id="older", created="2025-01-01T00:00:00+00:00")
     log_sweep(older, folder / "older", uri, "browser")
-    with ui_process(uri, folder) as process:
+    with ui_process(folder) as process:
         yield process
 
 
@@ -67,9 +61,10 @@ def test_the_link_leads_to_the_table_charts_verdict_and_report(ui):
         page.get_by_text("7 matching runs").wait_for()
         page.get_by_text("full_gather").wait_for()
         names.nth(6).wait_for()
-        assert names.all_inner_texts()[:5] == [
+        assert names.all_inner_texts() == [
             "Verdict: example",
             "WRONG pmap 4d 1Ki",
+            *(f"jit {n}d 1Ki" for n in (1, 4)),
             *(f"jit {n}d 64" for n in (1, 2, 4)),
         ]
         headers = [text.strip() for text in page.locator(".ag-header-cell").all_inner_texts()]

@@ -28,9 +28,11 @@ _HEADINGS: dict[Kind, str] = {
     "removed": "Only in the old sweep",
     "added": "Only in the new sweep",
     "improved": "Improved",
+    "faster": "Faster",
 }
 _HINTS: dict[Kind, str] = {
     "slower": "times from separate jobs drift, so these fail only with fail_on=[slower]",
+    "faster": "times from separate jobs drift, so this may be the machine's doing",
     "finding": "these fail only if fail_on names their code",
 }
 _MOST_HARMLESS_LINES = 20

@@ -101,7 +101,7 @@ class _Charts:
                 bars.append(Bar(name, style, Mark(0, point["status"]), "no collective"))
         notes.append("Collectives are modelled from the compiled program.")
         if any(point["transfers"] for point in cell):
-            notes.append("Copies to devices were observed, and are the total for one process.")
+            notes.append("Copies are observed, for a whole process.")
         yield _bar_chart("sent", "Bytes sent per device and call", cell[0], bars, notes)
 
     def _panels_by_place(

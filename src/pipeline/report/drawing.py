@@ -15,7 +15,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.patches import Rectangle
+from matplotlib.patches import Polygon, Rectangle
 
 from pipeline.report.shapes import Bars, Chart, Curve, Lines, Mark
 from pipeline.report.ticks import FORMATS, data_ticks, round_ticks
@@ -26,6 +26,7 @@ _PANEL_WIDTH, _PANEL_HEIGHT, _PANEL_GAP, _TICK_ROOM = 196, 160, 14, 56
 _CHART_WIDTH, _ROW, _CHARACTER = 400, 15, 5.4
 # Equal curves would hide each other, so at each device count they stand this far apart.
 _SHIFT = 3.0
+_CROWDED = 16  # marks on one curve
 _INK, _FAINT, _GRID, _WRONG = "#1f2328", "#59636e", "#e4e7eb", "#c00000"
 _DASHES = ("-", (0, (4, 2)), (0, (1, 1.5)), (0, (5, 1.5, 1, 1.5)), (0, (8, 2)), (0, (4, 1.5, 1, 1.5, 1, 1.5)))
 _GUIDE: dict[str, Any] = {"color": _INK, "linewidth": 0.8, "linestyle": (0, (2, 2))}
@@ -127,7 +128,7 @@ def _look(curve: Curve) -> dict[str, Any]:
     return {
         "color": curve.style.colour,
         "marker": curve.style.marker,
-        "markersize": 5 if len(curve.marks) <= 16 else 2.5,
+        "markersize": 5 if len(curve.marks) <= _CROWDED else 2.5,
         "markerfacecolor": "white" if curve.variant % 2 else curve.style.colour,
         "linewidth": 1.3,
         "linestyle": _DASHES[curve.variant % len(_DASHES)],
@@ -140,8 +141,13 @@ def _curve(axes: Axes, curve: Curve, shift: float, weight: float) -> None:
     marks = [(x * shift, mark) for x, mark in curve.marks]
     _trace(axes, [(x, mark.value) for x, mark in marks], **look)
     bounded = [(x, mark.low, mark.high) for x, mark in marks if mark.low and mark.high]
-    whiskers = [(x, y) for x, low, high in bounded for y in (low, high, math.nan)]
-    _trace(axes, whiskers, color=curve.style.colour, linewidth=0.9, marker="_", markersize=4)
+    if len(bounded) > _CROWDED:  # whiskers would merge into a block that hides the other curves
+        outline = [(x, low) for x, low, _ in bounded] + [(x, high) for x, _, high in reversed(bounded)]
+        corners = [(math.log(x), math.log(y)) for x, y in outline]
+        axes.add_artist(Polygon(corners, facecolor=curve.style.colour, alpha=0.2, linewidth=0))
+    else:
+        whiskers = [(x, y) for x, low, high in bounded for y in (low, high, math.nan)]
+        _trace(axes, whiskers, color=curve.style.colour, linewidth=0.9, marker="_", markersize=4)
     for status, overlay in _STATUS_LOOKS.items():
         _trace(axes, [(x, mark.value) for x, mark in marks if mark.status == status], zorder=3, **overlay)
 

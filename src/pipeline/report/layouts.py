@@ -104,7 +104,7 @@ def picture(alike: list[Leaf], mesh: dict[str, int]) -> Picture:
         for row in _shown(rows, _MOST_ROWS if columns == 1 else _MOST_COLUMNS)
     ]
     placement = _placement(leaf, parts, splitters, math.prod(mesh.values()))
-    return Picture(some([array["path"] for array in alike], 3), shape, content, placement, tiles)
+    return Picture(some([array["path"] for array in alike], 2), shape, content, placement, tiles)
 
 
 def _dimensions(shape: list[int]) -> str:

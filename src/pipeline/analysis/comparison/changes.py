@@ -20,6 +20,7 @@ Kind = Literal[
     "removed",
     "added",
     "improved",
+    "faster",
 ]
 _ALWAYS_FAILING = ("wrong", "failed", "lost", "outgrown", "larger", "chattier")
 

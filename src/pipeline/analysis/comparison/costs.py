@@ -47,7 +47,7 @@ def time_changes(old: Record, new: Record, min_difference: float) -> Iterator[Ch
     if (slowdown.low or 0) > 1 + min_difference:
         yield Change("slower", new, f"{times}, {factor(slowdown.value)} as long{interval(slowdown)}")
     elif (speedup.low or 0) > 1 + min_difference:
-        yield Change("improved", new, f"{times}, {factor(speedup.value)} as fast{interval(speedup)}")
+        yield Change("faster", new, f"{times}, {factor(speedup.value)} as fast{interval(speedup)}")
 
 
 def cost_changes(old: Record, new: Record) -> Iterator[Change]:

@@ -5,11 +5,11 @@ from typing import Any
 from pipeline.report.tracking.curves import DEVICES, INTERVALS
 
 _OTHER_METRICS = "Model metrics"  # the UI's name for the section that it fills with every further metric
-_VIRTUAL = " (virtual devices: times say nothing about scaling)"
+_VIRTUAL = " (virtual: not real scaling)"  # the UI cuts headings near 40 characters
 
 
 def bar_charts(metrics: list[str], points: int, virtual_devices: bool) -> dict[str, Any]:
-    heading = "Points, in the order of the list" + _VIRTUAL * virtual_devices
+    heading = "In list order" + _VIRTUAL * virtual_devices
     sections = [_section("points", heading) | {"cardHeight": min(max(360, 150 + 14 * points), 1200)}]
     return _state(sections, [_chart("BAR", "points", metric) for metric in metrics], [_OTHER_METRICS])
 
@@ -27,7 +27,8 @@ def line_charts(by_heading: dict[str, list[str]], virtual_devices: bool) -> dict
                 "lineSmoothness": 0,  # left out, the UI draws a moving average instead of the measurements
             }
             charts.append(_chart("LINE", f"s{index}", f"{metric}/{heading}") | axes)
-    return _state(sections, charts, [INTERVALS, _OTHER_METRICS])
+    timed = any("time_ms" in metrics for metrics in by_heading.values())
+    return _state(sections, charts, [INTERVALS] * timed + [_OTHER_METRICS])
 
 
 def _state(sections: list[dict[str, Any]], charts: list[dict[str, Any]], folded: list[str]) -> dict[str, Any]:

@@ -82,9 +82,9 @@ def _values(heading: str, record: Record, step: Step | None) -> dict[str, float 
     if record["time"]:
         values[f"time_ms/{heading}"] = record["time"]["median_s"] * 1e3
     else:
-        needed = needed_bytes(record)
+        needed, sent = needed_bytes(record), sent_bytes(record)
         values[f"memory_MiB/{heading}"] = None if needed is None else needed / 2**20
-        values[f"sent_bytes/{heading}"] = sent_bytes(record)
+        values[f"sent_MiB/{heading}"] = None if sent is None else sent / 2**20
     for name, ratio in (("speedup", step.speedup), ("efficiency", step.efficiency)) if step else ():
         values[f"{name}/{heading}"] = ratio.value
         values[f"{INTERVALS}/{name} {heading} low"] = ratio.low
@@ -95,7 +95,7 @@ def _values(heading: str, record: Record, step: Step | None) -> dict[str, float 
 def _by_importance(charts: dict[_Family, set[str]]) -> dict[str, list[str]]:
     by_workload = grouped(sorted(charts, key=lambda family: -family.size), lambda family: family.workload)
     ranked = sorted((rank, family) for families in by_workload.values() for rank, family in enumerate(families))
-    order = ("time_ms", "speedup", "efficiency", "memory_MiB", "sent_bytes")
+    order = ("time_ms", "speedup", "efficiency", "memory_MiB", "sent_MiB")
     return {
         family.heading: [name for name in order if f"{name}/{family.heading}" in charts[family]] for _, family in ranked
     }

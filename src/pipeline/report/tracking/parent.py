@@ -47,8 +47,7 @@ def parent_description(
     head = f"**{counted(len(results['points']), 'point')}: {_tally(results)}.** "
     paragraphs = [head + " · ".join(f"[{label}]({target})" for label, target in links.items())]
     for workload, sentences in verdict(results).items():
-        label = f"**{markdown.text(workload)}:** "
-        paragraphs += [label * (index == 0) + markdown.text(sentence) for index, sentence in enumerate(sentences)]
+        paragraphs.append(f"**{markdown.text(workload)}:** {markdown.text(' '.join(sentences), 3000)}")
     return {DESCRIPTION: markdown.description([*paragraphs, *sweep_caveats(results)])}
 
 

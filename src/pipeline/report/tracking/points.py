@@ -86,10 +86,10 @@ def short_size(size: int) -> str:
 
 
 def _table_order(record: Record) -> tuple[object, ...]:
-    """Rivals are neighbours."""
+    """Rivals are neighbours, and the largest size comes first, since the UI loads only 100 runs."""
     return (
         record["workload"],
-        record["size"],
+        -record["size"],
         record["devices"],
         record["processes"],
         record["xla_flags"] or "",

@@ -30,6 +30,7 @@ _WIDTHS = {
     "metrics.`time_ms`": 90,
     "metrics.`memory_MiB`": 110,
     "metrics.`sent_bytes`": 100,
+    "tags.`status`": 130,
     "tags.`findings`": 240,
     "tags.`reason`": 700,
 }
