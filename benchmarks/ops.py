@@ -6,34 +6,22 @@ Runs on 4 CPU devices, needs about 6 GB of memory and two idle cores, and exits 
 import statistics
 import sys
 import time
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from harness import ratio, report
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from pipeline import ops
 from pipeline.hlo.collectives import read_collectives
-from pipeline.wording import format_bytes, format_seconds
+from pipeline.wording import format_bytes
 
 COLUMNS = 64
 ROWS_PER_MB = 2**20 // (4 * COLUMNS)
 FLAT = 1.5  # a time is flat if it grows by less than this while the data grows tenfold or more
 ROUNDS, BLOCK_S = 7, 0.1
-
-
-class Figure(NamedTuple):
-    name: str
-    value: float
-    relation: str
-    target: float
-    detail: str
-
-    @property
-    def met(self):
-        return self.value >= self.target if self.relation == ">=" else self.value < self.target
 
 
 def median_times(*calls):
@@ -48,10 +36,6 @@ def median_times(*calls):
                 jax.block_until_ready(call())
                 times.append(time.perf_counter() - start)
     return [statistics.median(times) for times in samples]
-
-
-def ratio(name, above, below, relation, target, show=format_seconds):
-    return Figure(name, above / below, relation, target, f"{show(above)} / {show(below)}")
 
 
 def table(rows, sharding, first=0):
@@ -142,14 +126,8 @@ def main():
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 4)
     mesh = Mesh(np.array(jax.devices()), ("x",))
-    missed = False
-    for benchmark in (updates, assemble, concatenate, shard, map_):
-        for figure in benchmark(NamedSharding(mesh, P("x")), NamedSharding(mesh, P())):
-            missed |= not figure.met
-            verdict = "ok" if figure.met else "MISSED"
-            target = f"{figure.relation} {figure.target}"
-            print(f"{figure.name:50}{figure.value:>9.4g}  {target:8}{verdict:8}{figure.detail}", flush=True)
-    return int(missed)
+    shardings = NamedSharding(mesh, P("x")), NamedSharding(mesh, P())
+    return report(figure for each in (updates, assemble, concatenate, shard, map_) for figure in each(*shardings))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+# Empty for the newest versions.
+PINS ?= constraints.txt
+# Further extras, such as EXTRAS=cuda or EXTRAS=plan.
+EXTRAS ?=
+
+comma := ,
+BIN := $(VENV)/bin
+export MLFLOW_DISABLE_TELEMETRY := true
+
+.PHONY: run test lint pins
+
+run: $(VENV)/.installed-$(or $(EXTRAS),base)
+	$(BIN)/python -m pipeline +sweep=quick
+
+test: $(VENV)/.installed-dev$(if $(EXTRAS),$(comma)$(EXTRAS))
+	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+lint: $(VENV)/.installed-dev$(if $(EXTRAS),$(comma)$(EXTRAS))
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+pins:
+	uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 --upgrade \
+		--no-header --no-annotate --quiet --output-file constraints.txt
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=...")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed-%: pyproject.toml $(PINS) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check $(if $(PINS),--constraint $(PINS)) \
+		--editable ".$(if $(filter-out base,$*),[$*])"
+	touch $@
