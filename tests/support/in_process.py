@@ -13,6 +13,7 @@ from pipeline.worker.source import FrozenSource
 from pipeline.worker.startup import Site
 from pipeline.worker.stock import Stock
 from pipeline.worker.team import Team
+from pipeline.worker.trouble import PointError
 from pipeline.worker.workload import read_workload
 
 HOST_BYTES = 4 << 30
@@ -36,8 +37,13 @@ def opened(path, copies):
         for strategy in strategies or ["jit"]:
             point = Point(info.name, strategy, devices, 1, 1, size, None, "strong", 1, 1.0, 600.0)
             measurement = Measurement(point, point.record("pending", "cpu"), problem, site.devices)
-            for _, step in measurement.steps_to_check():
-                step()
+            for stage, step in measurement.steps_to_check():
+                try:
+                    step()
+                except PointError as error:
+                    failure = {"stage": stage, "rank": 0, "log": None, "traceback": None}
+                    measurement.record |= {"status": error.status, "reason": str(error), "failure": failure}
+                    break
             measurement.record["findings"] = findings(measurement.record, source_text)
             records[strategy] = measurement.record
         return records

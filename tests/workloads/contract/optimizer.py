@@ -13,11 +13,7 @@ def make_inputs(size):
     return params, OPTIMIZER.init(params), jax.random.normal(jax.random.key(1), (size, 5))
 
 
-def step(params, state, batch, average):
-    gradient = jax.grad(lambda p: average(jnp.mean((batch @ p["w"] + p["b"] - 1) ** 2)))(params)
+def fn(params, state, batch):
+    gradient = jax.grad(lambda p: jnp.mean((batch @ p["w"] + p["b"] - 1) ** 2))(params)
     updates, state = OPTIMIZER.update(gradient, state)
     return optax.apply_updates(params, updates), state
-
-
-def fn(params, state, batch):
-    return step(params, state, batch, lambda value: value)
