@@ -1,4 +1,4 @@
-"""Seconds until help, a listing or an error, beside what importing JAX and MLflow takes: python benchmarks/startup.py"""
+"""Seconds until help, a listing or an error, beside the import of JAX and MLflow: python benchmarks/startup.py"""
 
 import statistics
 import sys

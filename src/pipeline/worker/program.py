@@ -15,13 +15,14 @@ from pipeline.sweep.records import Leaf
 from pipeline.worker import layout
 from pipeline.worker.inputs import Inputs
 from pipeline.worker.outputs import Output, named_leaves, read_outputs
-from pipeline.worker.trouble import NotApplicableError, first_line
+from pipeline.worker.trouble import NotApplicableError, PointError, first_line
 from pipeline.worker.workload import Strategy
 
 # JAX raises plain ValueErrors for an uneven split of an output or inside shard_map.
 _UNEVEN = re.compile(
     r"not evenly divisible by the corresponding mesh|which implies that the global size|implies that array axis"
 )
+_VENDOR_LIBRARY = re.compile(r"cu(solver|sparse|blas|dnn|fft)|DNN library|for platform CUDA", re.I)
 
 
 class Program:
@@ -90,7 +91,15 @@ class Program:
     def compile(self, arguments: tuple[Any, ...]) -> None:
         if self.strategy.jit:
             start = time.perf_counter()
-            self.compiled = self._compiled(self._lower_or_skip(arguments))
+            try:
+                self.compiled = self._compiled(self._lower_or_skip(arguments))
+            except Exception as error:
+                if self._on_absent_cards and _VENDOR_LIBRARY.search(first_line(error)):
+                    raise PointError(
+                        f"It calls one of NVIDIA's libraries, which cannot be compiled for without a GPU "
+                        f"({first_line(error).rstrip('.')}); plan it with target=cpu, or run it."
+                    ) from None
+                raise
             self.compile_s = time.perf_counter() - start
             self.call = self._callable(self.compiled)
 
