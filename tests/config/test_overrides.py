@@ -116,6 +116,8 @@ def test_a_tilde_goes_back_to_the_default(typed):
         "target=a100,h100": "not an axis",
         "target=h10": "did you mean 'h100'?",
         "timing=3": "needs a key, such as timing.samples.",
+        "~hydra.mode": "~hydra.mode cannot apply",
+        "'tracking=${workload}'": "needs a key, such as tracking.uri.",
         "fail_on=fullgather": "did you mean 'full_gather'?",
         "min_difference=5": "0.05 or 5%",
         "xla_flags=--xla_a=1": "must give each set of flags a name",

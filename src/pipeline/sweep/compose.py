@@ -7,7 +7,7 @@ from typing import Any
 
 from pipeline.errors import UsageError
 from pipeline.sweep import catalogue, keys, schema
-from pipeline.sweep.config import Config, workload_name
+from pipeline.sweep.config import Config, Tracking, workload_name
 from pipeline.sweep.config_files import ConfigFiles, Stack, grids_last
 from pipeline.sweep.layering import Layered, layered
 from pipeline.sweep.overrides import parse_override, without_hydra_keys
@@ -94,7 +94,7 @@ def _shared(parts: Sequence[Layered]) -> dict[str, Any]:
         return (given or values)[0]
 
     shared = {key: agreed(key, [part.shared[key] for part in parts]) for key in parts[0].shared if key != "tracking"}
-    tracking = [schema.read_value("tracking", part.shared["tracking"], schema.mapping) for part in parts]
+    tracking = [vars(schema.build(Tracking, part.shared["tracking"], "tracking.")) for part in parts]
     return shared | {
         "tracking": {key: agreed(f"tracking.{key}", [t.get(key) for t in tracking]) for key in tracking[0]}
     }

@@ -25,6 +25,8 @@ def parse_override(argument: str, file: Path | None = None) -> list[Setting]:
         raise UsageError(f"'{argument}' is not of the form key=value; put quotes around a value with spaces.")
     key, text = keys.spelled(match[2].removesuffix("@_global_")), (match[3] or "").strip()
     if match[1] == "~":
+        if re.match(r"hydra\b", key):
+            raise UsageError(f"~{key} cannot apply, since Hydra only composes the config; name our key, as in ~size.")
         return [Setting(key, DEFAULT, file)]
     if not text and not keys.section_of(key) and (key in keys.READERS or key == "sweep"):
         raise UsageError(f"{key}= has no value; give one, or leave it out.")

@@ -33,6 +33,9 @@ def build(cls: Any, values: object, prefix: str = "") -> Any:
         section = prefix.rstrip(".")
         raise UsageError(f"{section}={as_typed(values)} needs a key, such as {prefix}{next(iter(known))}.")
     refuse_unknown_keys(values, known, prefix)
+    for field in dataclasses.fields(cls):
+        if field.name not in values and field.default is field.default_factory is dataclasses.MISSING:
+            raise UsageError(f"{prefix}{field.name} needs a value; add {prefix}{field.name}=VALUE.")
     return cls(**{name: read_value(prefix + name, value, known[name]) for name, value in values.items()})
 
 
