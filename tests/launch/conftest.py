@@ -10,6 +10,12 @@ def cluster():
         yield running
 
 
+@pytest.fixture(scope="module", params=["local", "slurm"])
+def where(request):
+    """The cluster, or None for this machine."""
+    return request.getfixturevalue("cluster") if request.param == "slurm" else None
+
+
 @pytest.fixture(scope="module")
 def shared_path(tmp_path_factory):
     """For sweeps that several tests look at."""

@@ -63,11 +63,6 @@ grids:
 """
 
 
-@pytest.fixture(scope="module", params=["local", "slurm"])
-def where(request):
-    return request.getfixturevalue("cluster") if request.param == "slurm" else None
-
-
 @pytest.fixture(scope="module")
 def ran(where, shared_path):
     cwd = shared_path / ("slurm" if where else "local")

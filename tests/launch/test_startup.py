@@ -40,11 +40,6 @@ xla_flags: {rank_absent: "", python_broken: "", jax_broken: "", import_crashes: 
 TINY = ("workload=tiny.py", "strategy=jit", "size=8,16")
 
 
-@pytest.fixture(scope="module", params=["local", "slurm"])
-def where(request):
-    return request.getfixturevalue("cluster") if request.param == "slurm" else None
-
-
 @pytest.fixture(scope="module")
 def ran(where, shared_path):
     cwd = shared_path / ("slurm" if where else "local")
