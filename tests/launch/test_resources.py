@@ -11,7 +11,7 @@ import pytest
 from support.background import assert_nothing_left, assert_one_run_per_point, records_on_disk
 from support.command import BRIEF, Ran, pipeline, sweep, write
 from support.faults import SUM
-from support.slurm import UNSHARE, require_namespaces
+from support.slurm import ON_SLURM, SCRIPTS, UNSHARE, require_namespaces, require_slurm
 
 TINY = ("workload=tiny.py", "strategy=jit", "devices=1")
 
@@ -26,6 +26,12 @@ def filling(x):
     return total(x)
 
 VARIANTS = {"filling": {"fn": filling, "jit": False}}
+"""
+# Started inside the test's namespace, so that its nodes see the small disk.
+OWN_CLUSTER = f"""
+cluster=$(mktemp -d /tmp/slurm-XXXXXX)
+trap '"{SCRIPTS}/cluster.sh" down $cluster; rm -r $cluster' EXIT
+eval "$(OWNER=$$ NODES=1 "{SCRIPTS}/cluster.sh" up $cluster)"
 """
 # No memory is really filled: the control group is a set of plain files, in a mount namespace of the test's own.
 HOARDS = """
@@ -103,12 +109,17 @@ def test_half_written_files_cost_only_their_own_points(finished, cwd):
     assert records_on_disk(finished.folder)[whole.name] == kept
 
 
-def test_a_full_disk_is_named_and_earlier_results_still_open(cwd):
+@pytest.mark.parametrize("on_slurm", [False, True])
+def test_a_full_disk_is_named_and_earlier_results_still_open(cwd, on_slurm):
+    if on_slurm:
+        require_slurm()
     write(cwd / "tiny.py", SUM + FILLS_THE_DISK)
+    settings = " ".join(BRIEF + ON_SLURM * on_slurm)
     ran = with_own_mounts(
         f"""
         mkdir disk && mount -t tmpfs -o size=4m disk disk || exit
-        pipeline workload=tiny.py strategy=filling devices=1 size=8,16 {" ".join(BRIEF)} out=disk/out >run.txt 2>&1
+        {OWN_CLUSTER if on_slurm else ""}
+        pipeline workload=tiny.py strategy=filling devices=1 size=8,16 {settings} out=disk/out >run.txt 2>&1
         echo $?
         pipeline status disk/out >status.txt 2>&1
         echo $?

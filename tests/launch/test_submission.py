@@ -137,17 +137,17 @@ def test_a_request_that_can_never_start_is_said_at_once_and_withdrawn(slurm, cwd
     assert slurm.queue() == []
 
 
-def test_a_job_waits_for_a_partition_that_is_down_unless_it_is_too_large_for_it(slurm, cwd):
+def test_a_job_waits_for_drained_nodes_unless_it_needs_more_than_there_are(slurm, cwd):
     write(cwd / "tiny.py", SUM)
-    slurm("scontrol", "update", "PartitionName=gpu", "State=DOWN")
+    slurm("scontrol", "update", "NodeName=node[1-4]", "State=DRAIN", "Reason=maintenance")
     try:
         ran = sweep(*TINY, *ON_SLURM, "devices=2,24", "detach=true", cwd=cwd, env=slurm.env)
     finally:
         queue = slurm.queue()
         slurm("scancel", "--partition=gpu")
-        slurm("scontrol", "update", "PartitionName=gpu", "State=UP")
+        slurm("scontrol", "update", "NodeName=node[1-4]", "State=RESUME")
     assert "it asks for 6 nodes, and partition gpu has TotalNodes=4" in ran.stdout
-    assert re.search(r"d2-p2: job \d+ PENDING \(Partition\w+\)", ran.stdout)
+    assert re.search(r"d2-p2: job \d+ PENDING", ran.stdout)
     assert len(queue) == 1
 
 

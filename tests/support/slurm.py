@@ -35,14 +35,18 @@ class Cluster:
         return self("squeue", "--noheader", "--states=all", f"--jobs={job}", f"--format=%{letter}")
 
 
-@contextlib.contextmanager
-def running_cluster():
+def require_slurm():
     path = f"{os.environ['PATH']}:/usr/sbin:/sbin"
     require(
         all(shutil.which(tool, path=path) for tool in ("slurmctld", "slurmd", "sbatch", "munged")),
         "needs SLURM: apt-get install --no-install-recommends slurmctld slurmd slurm-client munge",
     )
     require_namespaces()
+
+
+@contextlib.contextmanager
+def running_cluster():
+    require_slurm()
     settings = {"EXTRA_CONF": _PREEMPTION, "OWNER": str(os.getpid()), "ACCT": "0"}
     with tempfile.TemporaryDirectory(prefix="slurm-", dir="/tmp") as folder:  # short: it holds unix sockets
         try:

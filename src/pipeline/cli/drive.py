@@ -106,7 +106,7 @@ def detach(
     return 0
 
 
-def stop(supervisor: Supervisor) -> None:
+def stop(supervisor: Supervisor, *, settle: bool = True) -> None:
     """Cancel every job, and wait until they are gone. Those that will not go stay in `supervisor.live`."""
     deadline = time.monotonic() + _CANCEL_PATIENCE_S
     supervisor.look()
@@ -115,8 +115,9 @@ def stop(supervisor: Supervisor) -> None:
         _pause(supervisor)
         supervisor.look()
         supervisor.cancel()
-    with contextlib.suppress(OSError):  # a full disk may be why we stop
-        supervisor.step(submit=False)
+    if settle:
+        with contextlib.suppress(OSError):  # a full disk may be why we stop
+            supervisor.step(submit=False)
 
 
 def is_driven(folder: SweepFolder) -> bool:

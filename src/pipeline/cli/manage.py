@@ -24,6 +24,7 @@ from pipeline.sweep.yaml_files import load_mapping
 from pipeline.wording import counted
 
 _TRACKING_KEYS = ("tracking.uri", "tracking.experiment")
+_DRIVER_PATIENCE_S = 20  # a process that drives the sweep may be suspended, and keep its lock
 
 
 def verb_status(arguments: Arguments) -> int:
@@ -59,9 +60,9 @@ def verb_cancel(arguments: Arguments) -> int:
     supervisor.look()
     were_live = supervisor.live
     supervisor.cancel()
-    with drive.supervision_lock(folder):
-        supervisor.reload()
-        drive.stop(supervisor)
+    with drive.lock_if_free(folder, timeout_s=_DRIVER_PATIENCE_S) as free:
+        supervisor.reload()  # the driving process may have submitted one more meanwhile
+        drive.stop(supervisor, settle=free)
     gone = [progress for progress in were_live if progress.state is None]
     for heading, chosen in (("Ended:", gone), ("SLURM has not confirmed the end of:", supervisor.live)):
         if chosen:
@@ -140,8 +141,10 @@ def _caught_up(folder: SweepFolder) -> Supervisor:
                 if free:
                     supervisor.reload()
                     supervisor.step(submit=False)
-    except (UsageError, OSError) as error:  # a copy on a machine without SLURM, a full disk, a colleague's folder
+    except UsageError as error:  # a copy on a machine without SLURM
         say(f"Its jobs cannot be followed from here: {error}", "yellow")
+    except OSError as error:  # a full disk, a colleague's folder
+        say(f"Cannot write {error.filename or folder.path}: {error.strerror or error}.", "yellow")
     return supervisor
 
 

@@ -43,7 +43,8 @@ class ProgressDisplay:
     def _tell_changes(self) -> None:
         for progress in self._supervisor.progress:
             state = _state(progress)
-            if progress.job and state not in (*_PASSING, self._told.get(progress.job.name)):
+            withdrawn = progress.state is not None and progress.state.phase == "hopeless"  # and already told of
+            if progress.job and not withdrawn and state not in (*_PASSING, self._told.get(progress.job.name)):
                 self._told[progress.job.name] = state
                 say(job_line(progress), "dim", indent=2)
 
@@ -75,8 +76,9 @@ class ProgressDisplay:
 def job_line(progress: Progress) -> str:
     job, total = progress.job, len(progress.batch.points)
     where = "not submitted" if job is None else " ".join(filter(None, ["job", job.id, _state(progress)]))
-    return f"{progress.batch.name}: {where}, {total - progress.left:,} of {counted(total, 'point')} done"
+    failed = f" ({progress.failed:,} failed)" if progress.failed else ""
+    return f"{progress.batch.name}: {where}, {total - progress.left:,} of {counted(total, 'point')} done{failed}"
 
 
 def _state(progress: Progress) -> str:
-    return str(progress.state or (progress.job and progress.job.ended) or "ENDED")
+    return str(progress.state or (progress.job and progress.job.ended) or progress.ending or "UNKNOWN")

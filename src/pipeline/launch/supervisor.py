@@ -1,5 +1,6 @@
 """Keeping a sweep's jobs going: submitting, following, and deciding what the end of a job means for its points."""
 
+import shutil
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from pipeline.launch.slurm import SlurmExecutor
 from pipeline.sweep.folder import SweepFolder
 from pipeline.sweep.launches import IMPORT, START, Launch, log_path
 from pipeline.sweep.records import Failure
+from pipeline.wording import counted
 
 _START_MARGIN_S = 5  # so that a rank that waits for rank 0 can say so first
 _EPILOGUE_S = 30  # a job can stay COMPLETING for as long as one of its nodes does not answer
@@ -29,8 +31,10 @@ class Progress:
     batch: Batch
     job: Job | None
     state: JobState | None = None  # of a job that has not ended
+    ending: str | None = None  # of a job whose end has been seen, though perhaps not dealt with
     since: float = 0.0  # when this process first saw that state
     left: int = 0
+    failed: int = 0
     parked: bool = False  # its points wait for `resume`
 
 
@@ -46,6 +50,8 @@ class Supervisor:
             self.progress.reverse()  # the largest job waits longest, and is the likeliest to be refused
         self._retries: Counter[str] = Counter()
         self._watched: set[str] = set()  # jobs that this process has seen alive
+        self._has_failed: dict[str, bool] = {}  # by point, so that each record is read once
+        self._counted = False
         self.reload()
 
     @property
@@ -73,15 +79,15 @@ class Supervisor:
         """Bring `progress` up to date, and return the jobs that have ended."""
         open_jobs = [progress.job for progress in self.progress if progress.job and not progress.job.ended]
         states = self._executor.states(open_jobs) if open_jobs else {}
-        done = self._folder.recorded_ids()  # after the states, so that an ended job's last records are there
+        self._count_points()  # after the states, so that an ended job's last records are there
         ended = []
         for progress in self.progress:
             state = states.get(progress.job.name) if progress.job else None
-            progress.left = sum(point.id not in done for point in progress.batch.points)
             if state != progress.state:
                 progress.since = time.monotonic()
             progress.state = None if state is None or state.phase == "ended" else state
             if state is not None and state.phase == "ended":
+                progress.ending = state.name
                 ended.append((progress, state))
             elif progress.job and state is not None and state.name not in ("COMPLETING", "UNKNOWN"):
                 self._watched.add(progress.job.name)
@@ -124,18 +130,33 @@ class Supervisor:
             self._made_executor = (SlurmExecutor if self.on_slurm else LocalExecutor)(self._folder)
         return self._made_executor
 
+    def _count_points(self) -> None:
+        done = self._folder.recorded_ids()
+        if self._counted and done == self._has_failed.keys():
+            return
+        for point_id in done - self._has_failed.keys():
+            record = self._folder.read_record(point_id)
+            self._has_failed[point_id] = record is not None and record["status"] == "failed"
+        self._has_failed, self._counted = {point_id: self._has_failed[point_id] for point_id in done}, True
+        for progress in self.progress:
+            progress.left = sum(point.id not in done for point in progress.batch.points)
+            progress.failed = sum(self._has_failed.get(point.id, False) for point in progress.batch.points)
+
     def _submit(self, progress: Progress) -> bool:
-        first = not any(other.job for other in self.progress)
+        first, earlier = not any(other.job for other in self.progress), progress.job
         with signals_held():
             job = progress.job = Job.next(self._folder.jobs / progress.batch.name, self._manifest.sweep["id"])
             try:
                 job.id = self._executor.submit(progress.batch, job)
             except RefusedError as error:
+                if error.for_now and self.live:
+                    self._executor.max_jobs = len(self.live)
+                    self._say(f"SLURM takes no more than {counted(len(self.live), 'job')} for now: {error}.")
+                    shutil.rmtree(job.folder)
+                    progress.job = earlier
+                    return False
                 job.ended = "REFUSED"
                 job.save()
-                if error.for_now and self.live:
-                    self._executor.max_jobs = len(self.live)  # the site allows no more at once
-                    return False
                 if first:
                     raise NothingLaunchedError(
                         f"SLURM refused the job for {_sized(progress.batch)}: {error}."
@@ -173,35 +194,38 @@ class Supervisor:
     def _settle(self, progress: Progress, state: JobState, *, will_submit: bool) -> None:
         job = progress.job
         assert job is not None
+        news = None
         if progress.left and job.id is not None and not progress.parked and not self._folder.cancelled.exists():
             ending = endings.explain(self._folder, progress.batch, job, state)
             if isinstance(ending, endings.Stopped):
-                self._after_stop(progress, job, ending, will_submit=will_submit)
+                news = self._after_stop(progress, job, ending, will_submit=will_submit)
             elif ending.point is None:
                 self._fail(progress, ending.reason, ending.failure)
             else:
                 record = ending.point.record("failed", self._manifest.platform, ending.reason, ending.failure)
                 self._folder.write_record(record)
-                progress.left -= 1
+                self._count_points()
         job.ended = state.name
         job.save()
+        if news:  # only now: a full disk would have made it untrue
+            self._say(news)
 
-    def _after_stop(self, progress: Progress, job: Job, ending: endings.Stopped, *, will_submit: bool) -> None:
+    def _after_stop(self, progress: Progress, job: Job, ending: endings.Stopped, *, will_submit: bool) -> str:
+        """Decide whether the batch gets another job, and return a sentence on that."""
         used, allowed = self._retries[progress.batch.name], self._manifest.config.cluster.max_retries
         if not will_submit:
             fate = "Its unfinished points are pending."
-        elif ending.kind == "halted" and job.name not in self._watched:  # this is the `resume` that came after it
+        elif job.name not in self._watched:  # this is the `resume` that came after it
             fate = "Its unfinished points get a new job."
-        elif ending.kind == "interrupted" and (used < allowed or job.name not in self._watched):
-            self._retries[progress.batch.name] += job.name in self._watched
-            fate = "Its unfinished points get a new job"
-            fate += f" (retry {used + 1} of {allowed})." if job.name in self._watched else "."
+        elif ending.kind == "interrupted" and used < allowed:
+            self._retries[progress.batch.name] += 1
+            fate = f"Its unfinished points get a new job (retry {used + 1} of {allowed})."
         else:
             progress.parked = job.parked = True
             used_up = f", since cluster.max_retries={allowed} is used up" if ending.kind == "interrupted" else ""
             fate = f"Its unfinished points stay pending{used_up}."
         log = f" Log: {_shown(ending.log)}" if ending.log and ending.log.exists() else ""
-        self._say(f"Job {job.id} ({progress.batch.name}) {ending.what}. {fate}{log}")
+        return f"Job {job.id} ({progress.batch.name}) {ending.what}. {fate}{log}"
 
     def _fail(self, progress: Progress, reason: str, failure: Failure | None = None) -> None:
         if not progress.left:
@@ -212,7 +236,7 @@ class Supervisor:
         for point in progress.batch.points:
             if point.id not in done:
                 self._folder.write_record(point.record("failed", self._manifest.platform, reason, failure))
-        progress.left = 0
+        self._count_points()
 
 
 def _sized(batch: Batch) -> str:

@@ -76,6 +76,10 @@ def start_for_run(manifest: Manifest, point: Point, team: Team, local_rank: int,
     card_numbers = list(range(local_rank * mine, (local_rank + 1) * mine))
     jax.config.update("jax_cuda_visible_devices", ",".join(map(str, card_numbers)))
     print(f"rank {team.rank} of {team.size} on {socket.gethostname()}: {manifest.platform} devices {card_numbers}")
+    if not on_gpu and team.size > 1 and mine > 1:
+        # XLA's CPU runtime has one thread for each core or device. Calls that wait for a place in its queue can take
+        # them all, and leave none for the collective that they are waiting behind.
+        os.environ.setdefault("PJRT_NPROC", str(max(provenance.cpu_count(), 2 * mine)))
     if team.size > 1:
         _join(team, address, card_numbers, manifest.config.cluster.startup_timeout_s)
     local = _local_devices(mine, on_gpu)
