@@ -4,8 +4,10 @@ import os
 import re
 import shutil
 import signal
+import socket
 
 import psutil
+import pytest
 
 from support.background import (
     Background,
@@ -114,12 +116,19 @@ def test_a_detached_local_sweep_is_managed_from_a_new_shell_without_jax(cwd):
     assert [point["status"] for point in ran.points()] == ["ok"] * 4
 
 
-def test_two_sweeps_share_a_node_and_a_fresh_database_and_listen_on_loopback_only(where, cwd):
+@pytest.fixture
+def dead_proxy():
+    with socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{refusing.getsockname()[1]}"
+
+
+def test_two_sweeps_share_a_node_and_a_fresh_database_and_listen_on_loopback_only(where, cwd, dead_proxy):
     write_gated(cwd)
     one_node = (*ON_SLURM, "+cluster.sbatch.nodelist=node1") if where else ()
     settings = (*GATED, "devices=2", "processes=2", "tracking.uri=sqlite:///runs.db", *one_node)
-    # A site's web proxy, here one that is not there, must not come between the ranks.
-    env = {**(where.env if where else {}), "http_proxy": "http://127.0.0.1:1", "no_proxy": ""}
+    # A site's web proxy must not come between the ranks.
+    env = {**(where.env if where else {}), "http_proxy": dead_proxy, "https_proxy": dead_proxy, "no_proxy": ""}
     with (
         Background.sweep(*settings, cwd=cwd, out="one", env=env) as one,
         Background.sweep(*settings, cwd=cwd, out="two", env=env) as two,
@@ -131,7 +140,7 @@ def test_two_sweeps_share_a_node_and_a_fresh_database_and_listen_on_loopback_onl
         open_gate(cwd)
         sweeps = one.finish(), two.finish()
     assert len(sockets) >= 2
-    assert {socket.laddr.ip.removeprefix("::ffff:") for socket in sockets} == {"127.0.0.1"}
+    assert {each.laddr.ip.removeprefix("::ffff:") for each in sockets} == {"127.0.0.1"}
     for ran in sweeps:
         assert ran.status == 0, ran
         assert {point["environment"]["job"] for point in ran.points()} == set(job_ids(ran.folder, "*"))

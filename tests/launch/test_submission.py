@@ -13,13 +13,12 @@ from support.slurm import ON_SLURM, SCRIPTS
 
 # Each rank notes what it was given.
 WITNESS = """
-import json, os, pathlib, psutil, socket
+import json, os, pathlib, socket
 
 if "SLURM_PROCID" in os.environ and "SUBMITIT_EXECUTOR" in os.environ:
     seen = {
         "host": socket.gethostname(),
         "cards": jax.config.values["jax_cuda_visible_devices"],
-        "listening": [c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"],
         "env": dict(os.environ),
     }
     name = f"seen-d{jax.device_count()}-p{jax.process_count()}-{jax.process_index()}.json"
@@ -36,6 +35,7 @@ gpu_type: fake
 time: 20
 memory: 3G
 cpus_per_gpu: 3
+interface: lo
 setup: ["source {rc}", "export FROM_SETUP=yes"]
 env: {{FROM_ENV: "two words"}}
 sbatch: {{comment: "a comment", export: NONE}}

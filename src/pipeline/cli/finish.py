@@ -1,5 +1,6 @@
 """The end of a verb: bring the views of the sweep folder up to date, show them, and choose the exit status."""
 
+import signal
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -44,7 +45,7 @@ def conclude(folder: SweepFolder, tracking: TrackingChoice | None = None, fail_o
         tracked = written = False
     except KeyboardInterrupt:
         say(f"\nInterrupted. The points' records are safe. For the rest: {command('collect', folder.path)}")
-        tracked, written = False, True
+        return 128 + signal.SIGINT
     if any(record["status"] == "pending" for record in results["points"]):
         say(f"To run the pending points: {command('resume', folder.path)}")
     status = exit_status(results, folder.manifest.config.fail_on if fail_on is None else fail_on)

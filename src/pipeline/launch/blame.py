@@ -51,11 +51,11 @@ def settle(folder: SweepFolder, launch: Launch, job: str) -> Outcome | None:
         if ended["code"] == STORAGE_EXIT:
             return storage_outcome(folder, launch, job, rank)
     active = active_point(folder, launch)
-    # In these cases the launch has written a record, so launching again cannot become a loop.
-    if launch.wants_fresh_start() or (active is None and launch.activity() is not None):
+    # A rank may give up waiting just as the others come to agree with it, and write its point's record.
+    outdated = any(fault and not fault["secondary"] and fault["point"] in done for fault in map(launch.fault, exits))
+    has_progressed = not done.isdisjoint(launch.point_ids() or ())  # so launching again cannot become a loop
+    if has_progressed and (active is None or outdated or launch.wants_fresh_start()):
         return None
-    if any((fault := launch.fault(rank)) and not fault["secondary"] and fault["point"] in done for rank in exits):
-        return None  # a rank gave up waiting just as the others came to agree with it
     point, stage = active or (None, START)
     cause = min(_cause(launch, job, rank, exits, stage, point) for rank in exits)
     where = failure(folder, stage, cause.rank, log_path(launch.path.parent, job, cause.rank), cause.details)
