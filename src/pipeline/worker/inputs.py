@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from pipeline import private_jax
 from pipeline.wording import counted
 from pipeline.worker import layout
 from pipeline.worker.trouble import ContractError
@@ -140,7 +141,9 @@ class Generator:
         if made:
             with jax.set_mesh(cast(Mesh, made[0].mesh)):
                 run = jax.extend.core.jaxpr_as_fun(program)
-                self.compiled = jax.jit(lambda: list(run()), out_shardings=made).lower().compile()
+                traced = jax.jit(lambda: list(run()), out_shardings=made).trace()
+                on_cpu = jax.default_backend() == "cpu"
+                self.compiled = (private_jax.lower_with_fused_random(traced) if on_cpu else traced.lower()).compile()
 
     def __call__(self) -> list[jax.Array]:
         made = iter(self.compiled() if self.compiled else ())

@@ -57,13 +57,13 @@ def specs_by_leaf(prefix: Any, tree: Any) -> list[PartitionSpec]:
     ]
 
 
-def require_even_split(path: str, shape: Sequence[int], spec: PartitionSpec, mesh: Mesh) -> None:
+def require_even_split(path: str, shape: Sequence[int], spec: PartitionSpec, mesh: Mesh, size: int) -> None:
     for axis, (length, entry) in enumerate(zip(shape, spec, strict=False)):
         ways = math.prod(mesh.shape[name] for name in axes_of(entry))
         if length % ways:
+            hint = "; pipeline.ops.shard pads any length" if length == size else ""
             raise NotApplicableError(
-                f"Axis {axis} of {path} has length {length}, which {ways} devices do not divide; "
-                "pipeline.ops.shard pads any length."
+                f"Axis {axis} of {path} has length {length}, which {ways} devices do not divide{hint}."
             )
 
 

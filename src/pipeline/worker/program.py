@@ -36,7 +36,7 @@ class Program:
         self.mesh = layout.build_mesh(strategy.mesh, devices, explicit=strategy.name == "explicit")
         self.specs = inputs.specs(strategy)
         for path, leaf, spec in zip(inputs.paths, inputs.leaves, self.specs, strict=True):
-            layout.require_even_split(path, leaf.shape, spec, self.mesh)
+            layout.require_even_split(path, leaf.shape, spec, self.mesh, inputs.size)
         self.shardings = [NamedSharding(self.mesh, spec) for spec in self.specs]
         self.compiled: jax.stages.Compiled | None = None
         self.compile_s: float | None = None
