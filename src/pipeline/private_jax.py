@@ -18,7 +18,7 @@ def bind_cpu_collectives_to(address: str) -> None:
 def lower_with_fused_random(traced: jax.stages.Traced) -> jax.stages.Lowered:
     """For the CPU: the same random values, made in one pass, as on a GPU.
 
-    There JAX runs its generator as a loop, which XLA cannot fuse, and which needs temporaries of three times its result.
+    There JAX runs its generator as a loop, which XLA cannot fuse, with temporaries of three times its result.
     """
     try:
         from jax._src.interpreters.mlir import LoweringParameters
