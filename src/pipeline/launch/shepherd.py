@@ -30,7 +30,7 @@ from pipeline.wording import format_bytes, listed
 _POLL_S = 0.1  # while a worker runs, whose timed calls a busier loop would disturb
 _QUICK_POLL_S = 0.02
 _SILENCE_S = 20  # a shepherd that has not answered for this long is taken to be lost with its node
-_LAST_WORDS_S = 0.4  # for a worker to write down its own side, before it is ended for another's fault
+_LAST_WORDS_S = 1.0  # for a worker to write down its own side, before it is ended for another's fault
 _MEMORY_RESERVE = 0.04  # of what was free at the start
 
 
@@ -111,7 +111,7 @@ class _Shepherd:
         reaper.start()
         reason = None
         while not _has_ended(reaper, _POLL_S):
-            if launch.has("abort") and not _has_ended(reaper, _LAST_WORDS_S):
+            if launch.has_exit() and not _has_ended(reaper, _LAST_WORDS_S):
                 break
             if reason := _hoarding(process, reserve):
                 break

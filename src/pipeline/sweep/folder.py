@@ -7,8 +7,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from pipeline.errors import UsageError
 from pipeline.sweep import schema
 from pipeline.sweep.config import Config
@@ -67,6 +65,8 @@ class SweepFolder:
 
     def create(self, manifest: Manifest, source: Path) -> None:
         """The manifest comes last, so a folder that has one is whole."""
+        import yaml  # here, since every rank imports this module and none needs that
+
         self.refuse_if_taken()
         self.path.mkdir(parents=True, exist_ok=True)
         try:

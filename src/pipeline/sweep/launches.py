@@ -130,8 +130,10 @@ class Launch:
 
     def write_exit(self, rank: int, ended: Exit) -> None:
         write_json(self.path / f"exit-{rank}.json", ended)
-        if ended["code"] != 0:
-            (self.path / "abort").touch()
+
+    def has_exit(self) -> bool:
+        """Whatever its status, one rank's exit is the end of the launch."""
+        return any(name.startswith("exit-") for name in names_in(self.path))
 
     def outcome(self) -> Outcome | None:
         outcome: Outcome | None = read_json(self.path / "outcome.json") if self.has("outcome.json") else None
