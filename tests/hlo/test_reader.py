@@ -68,6 +68,7 @@ def test_a_whole_record():
             "mesh_axes": ["y"],
             "executions": 1,
             "in_loop": False,
+            "alone": True,
             "sent_bytes": 32,
             "source": "model.py:20",
         }
@@ -197,8 +198,8 @@ def test_names_and_metadata_cannot_pose_as_structure(name):
         f"%all-reduce.1 = f32[8]{{0}} negate(%p), {metadata}",
         f"%c = f32[8]{{0}} call(%p), to_apply=%inner, {metadata}",
     ]
-    plain = read(f"{REDUCE}, {frame(1)}")
-    assert read(*lines, before=computation("inner", f"{REDUCE}, {metadata}")) == plain
+    (plain,) = read(f"{REDUCE}, {frame(1)}")
+    assert read(*lines, before=computation("inner", f"{REDUCE}, {metadata}")) == [plain | {"alone": False}]
 
 
 @st.composite

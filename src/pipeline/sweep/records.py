@@ -22,7 +22,7 @@ class Leaf(TypedDict):
 
 class Check(TypedDict):
     size: int  # below the point's size when the reference fits one device only there
-    max_abs_error: float | None  # of the element that comes closest to its tolerance or exceeds it most
+    max_abs_error: float | None  # the largest; among the elements beyond their tolerance, if there are any
     tolerance: float | None  # of that element
     replicas_differ: bool
 
