@@ -15,10 +15,11 @@ def statuses(name, size, *strategies, copies):
         return [record["status"] for record in measure(size, *strategies).values()]
 
 
-def test_relu_training_is_right_for_ten_seeds(tmp_path):
-    with opened(NUMERICS / "relu_training.py", tmp_path) as measure:
-        records = [measure(1024 + 4 * seed)["jit"] for seed in range(10)]
-    assert [record["status"] for record in records] == ["ok"] * 10
+@pytest.mark.parametrize("seed", range(3, 13))
+def test_relu_training_is_right(seed, tmp_path):
+    text = (NUMERICS / "relu_training.py").read_text().replace("SEED = 0", f"SEED = {seed}")
+    with opened(write(tmp_path / "relu.py", text), tmp_path / "copies") as measure:
+        assert measure(1024)["jit"]["status"] == "ok"
 
 
 def test_relu_training_that_drops_one_row_is_wrong(tmp_path):
