@@ -49,7 +49,7 @@ def ran(where, shared_path):
     settings = (
         *((*ON_SLURM, "cluster.gpus_per_node=1") if where else ()),
         f"+cluster.env.PYTHONPATH={cwd}/site",
-        "cluster.startup_timeout_s=15",
+        "cluster.startup_timeout_s=10",
         f"tracking.uri=sqlite:///{shared_path}/runs.db",
     )
     return sweep("+sweep=broken.yaml", *settings, cwd=cwd, env=where and where.env)
@@ -58,7 +58,7 @@ def ran(where, shared_path):
 @pytest.mark.parametrize(
     ("broken", "words"),
     [
-        ("rank_absent", "rank 1 did not start within 15 s"),
+        ("rank_absent", "rank 1 did not start within 10 s"),
         ("python_broken", "before rank 1 could start: libpython: wrong ELF class"),
         ("jax_broken", "Rank 1 raised ModuleNotFoundError"),
         ("import_crashes", "Rank 1 was killed by SIGABRT while importing"),
