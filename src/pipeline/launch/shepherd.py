@@ -29,6 +29,7 @@ from pipeline.wording import format_bytes, listed
 
 _POLL_S = 0.1  # while a worker runs, whose timed calls a busier loop would disturb
 _QUICK_POLL_S = 0.02
+_MEMORY_POLL_S = 1.0
 _SILENCE_S = 20  # a shepherd that has not answered for this long is taken to be lost with its node
 _LAST_WORDS_S = 1.0  # for a worker to write down its own side, before it is ended for another's fault
 _MEMORY_RESERVE = 0.04  # of what was free at the start
@@ -109,12 +110,16 @@ class _Shepherd:
         process, reserve = psutil.Process(worker.pid), _MEMORY_RESERVE * host_memory.available_bytes()
         reaper = threading.Thread(target=worker.wait, daemon=True)  # wait(timeout) would poll
         reaper.start()
-        reason = None
+        reason, checked_at, checked_rss = None, 0.0, 0
         while not _has_ended(reaper, _POLL_S):
             if launch.has_exit() and not _has_ended(reaper, _LAST_WORDS_S):
                 break
-            if reason := _hoarding(process, reserve):
-                break
+            # Learning what is free takes milliseconds from the timed calls, so it waits for the worker to grow.
+            rss = _resident_bytes(process)
+            if rss - checked_rss > reserve / 8 or time.monotonic() - checked_at > _MEMORY_POLL_S:
+                checked_at, checked_rss = time.monotonic(), rss
+                if reason := _hoarding(rss, reserve):
+                    break
         ended = Exit(time=time.time(), code=worker.returncode, reason=reason)
         with contextlib.suppress(OSError):
             os.killpg(worker.pid, signal.SIGKILL)
@@ -168,14 +173,18 @@ def _has_ended(reaper: threading.Thread, timeout_s: float) -> bool:
     return not reaper.is_alive()
 
 
-def _hoarding(worker: psutil.Process, reserve: float) -> str | None:
+def _resident_bytes(worker: psutil.Process) -> int:
+    try:
+        return int(worker.memory_info().rss)
+    except psutil.Error:
+        return 0
+
+
+def _hoarding(used: int, reserve: float) -> str | None:
     """Why the worker must end now, before the kernel picks a victim of its own or the machine starts to swap."""
     free = host_memory.available_bytes()
-    if free < reserve:
-        with contextlib.suppress(psutil.Error):
-            used = worker.memory_info().rss
-            if used > reserve:
-                return f"ran out of memory, holding {format_bytes(used)} with {format_bytes(free)} left,"
+    if free < reserve < used:
+        return f"ran out of memory, holding {format_bytes(used)} with {format_bytes(free)} left,"
     return None
 
 

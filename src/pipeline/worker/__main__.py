@@ -2,6 +2,7 @@
 
 import errno
 import faulthandler
+import gc
 import os
 import signal
 import sys
@@ -27,8 +28,12 @@ def main(sweep: Path, launch: Launch, job: str, rank: int, local_rank: int) -> N
     steps.watch(cluster.startup_timeout_s + _WATCHDOG_MARGIN_S)
     try:
         # Imported here, under the watchdog, so that a broken installation is reported like any failure to start.
+        gc.disable()
         from pipeline.worker import startup
         from pipeline.worker.batch import BatchRunner
+
+        gc.freeze()  # JAX's own objects stay for good, and need not be searched for garbage
+        gc.enable()
 
         if manifest.planning:
             site = startup.start_for_plan(manifest, points, job)

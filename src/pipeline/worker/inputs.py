@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, cast
 
 import jax
@@ -18,6 +19,7 @@ from pipeline.worker import layout
 from pipeline.worker.trouble import ContractError
 from pipeline.worker.workload import Strategy, Workload
 
+_COMPILERS = ThreadPoolExecutor(2, "inputs")
 _FILL_SEED = 0
 _FILLED_INTEGERS_BELOW = 100
 
@@ -130,20 +132,25 @@ class Inputs:
 
 
 class Generator:
-    """Makes the inputs in one layout, each device its own part."""
+    """Makes the inputs in one layout, each device its own part. It compiles in the background until it is needed."""
 
     def __init__(
         self, program: Any, host: dict[int, Any], leaves: Sequence[Any], shardings: Sequence[NamedSharding]
     ) -> None:
         self._host, self._leaves, self._shardings = host, leaves, shardings
         made = [sharding for position, sharding in enumerate(shardings) if position not in host]
-        self.compiled = None
+        self._compiling: Future[jax.stages.Compiled] | None = None
         if made:
             with jax.set_mesh(cast(Mesh, made[0].mesh)):
                 run = jax.extend.core.jaxpr_as_fun(program)
                 traced = jax.jit(lambda: list(run()), out_shardings=made).trace()
                 on_cpu = jax.default_backend() == "cpu"
-                self.compiled = (private_jax.lower_with_fused_random(traced) if on_cpu else traced.lower()).compile()
+                lowered = private_jax.lower_with_fused_random(traced) if on_cpu else traced.lower()
+            self._compiling = _COMPILERS.submit(lowered.compile)
+
+    @property
+    def compiled(self) -> jax.stages.Compiled | None:
+        return self._compiling.result() if self._compiling else None
 
     def __call__(self) -> list[jax.Array]:
         made = iter(self.compiled() if self.compiled else ())

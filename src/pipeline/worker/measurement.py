@@ -50,7 +50,7 @@ class Measurement:
         return [
             ("making inputs", self._lay_out),
             ("compiling", self._compile_without_inputs),
-            ("compiling for one device", self._note_unsharded),
+            ("compiling for one device", self._prepare_inputs_and_reference),
             ("fitting", self._require_room),
             ("placing inputs", self._place),
             ("fitting", self._require_room),  # for a program that could be compiled only now
@@ -84,6 +84,15 @@ class Measurement:
     def _note_unsharded(self) -> None:
         if self._team.leads:
             self.record["memory"]["unsharded_bytes"] = self.problem.reference.unsharded.compiled_bytes
+
+    def _prepare_inputs_and_reference(self) -> None:
+        """These compile side by side, and have all ended before anything is timed."""
+        self._stock.prepare(self.program)
+        if self._team.leads:
+            self.problem.reference.prepare_inputs()
+        self._note_unsharded()
+        self._stock.making_bytes(self.program)
+        self.problem.reference_load()
 
     def _require_room(self) -> None:
         room = self._stock.room_bytes

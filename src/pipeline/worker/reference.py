@@ -92,6 +92,9 @@ class Reference:
         given = self._workload.reference
         return self.unsharded if given is None else _OneDevice(self._workload, self._inputs, self._device, given)
 
+    def prepare_inputs(self) -> None:
+        self._stock.prepare(Program(self._workload.single, self._inputs, [self._device]))
+
     @cached_property
     def device_bytes(self) -> int:
         running = self._truth.compiled_bytes or _EAGER_FACTOR * self._inputs.total_bytes

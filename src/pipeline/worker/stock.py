@@ -38,6 +38,10 @@ class Stock:
     def keep_only(self, keys: Collection[Hashable] = ()) -> None:
         self._held = {key: held for key, held in self._held.items() if key in keys}
 
+    def prepare(self, program: Program) -> None:
+        """Start to compile what makes the inputs. `making_bytes` waits for that."""
+        self._generator(program)
+
     def making_bytes(self, program: Program) -> int:
         """What a device needs while the inputs are made."""
         compiled = self._generator(program).compiled

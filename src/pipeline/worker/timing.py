@@ -22,7 +22,7 @@ _BLOCK_S = 0.01
 _LARGEST_BLOCK = 50
 # After another program has run, a short call is slow until caches and thread pools are warm again.
 _WARM_UP_S = 0.002
-_COLD_MATTERS_BELOW_S = 0.02
+_COLD_MATTERS_BELOW_S = 0.01
 
 
 @dataclass
