@@ -21,7 +21,7 @@ from pipeline.wording import format_bytes
 COLUMNS = 64
 ROWS_PER_MB = 2**20 // (4 * COLUMNS)
 FLAT = 1.5  # a time is flat if it grows by less than this while the data grows tenfold or more
-ROUNDS, BLOCK_S = 7, 0.1
+ROUNDS, BLOCK_S = 11, 0.1
 
 
 def median_times(*calls):
@@ -113,7 +113,8 @@ def map_(_split, _replicated):
         state, steps = item
         return jax.lax.fori_loop(0, steps, lambda _, state: state + 0.002 * jnp.cos(state), state)
 
-    items = np.random.default_rng(0).standard_normal((100, 256), np.float32), np.where(np.arange(100) < 20, 5000, 10)
+    # Narrow items wait on each step's result. Wide ones would saturate a core that two hardware threads may share.
+    items = np.random.default_rng(0).standard_normal((100, 8), np.float32), np.where(np.arange(100) < 20, 500_000, 500)
 
     def scheduled(schedule):
         return lambda: ops.map(relax, items, devices=jax.devices()[:2], schedule=schedule, chunk_size=1)

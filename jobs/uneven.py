@@ -15,10 +15,11 @@ from jax.sharding import PartitionSpec as P
 from pipeline import ops
 
 IN_SPECS = (P(), P())
+STEPS = 200_000  # shared among the items: `size` changes how the work divides, not how much there is
 
 
 def make_inputs(size):
-    return jax.random.normal(jax.random.key(0), (size, 256)), jnp.full(size, 100)
+    return jax.random.normal(jax.random.key(0), (size, 256)), jnp.full(size, max(1, STEPS // size))
 
 
 def relax(item):

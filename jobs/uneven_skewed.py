@@ -1,4 +1,4 @@
-"""`uneven` where the first fifth of the items cost a hundred times as much as the rest.
+"""`uneven` where the first fifth of the items cost about a hundred times as much as the rest.
 
 A static split gives all the heavy items to the first devices, and the others wait. With the queue a free device takes
 the next chunk, so they finish together.
@@ -13,5 +13,5 @@ fn = uneven.fn
 
 
 def make_inputs(size):
-    states, _ = uneven.make_inputs(size)
-    return states, jnp.where(jnp.arange(size) < size // 5, 1000, 10)
+    states, steps = uneven.make_inputs(size)
+    return states, jnp.where(jnp.arange(size) < size // 5, 5 * steps, steps // 20)

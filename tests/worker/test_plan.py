@@ -18,6 +18,9 @@ TABLE = """
     def fn(table, start):
         return jnp.tanh(table).sum(axis=0)
 
+    def per_shard(table, start):
+        return jax.lax.psum(fn(table, start), "x")
+
     def writes(table, start):
         return jax.lax.dynamic_update_slice(table, jnp.ones((4, 256)), (start, 0))
 
@@ -35,7 +38,7 @@ def h100(tmp_path_factory):
     require_gpu_compiler()
     folder = tmp_path_factory.mktemp("plan")
     write(folder / "table.py", TABLE)
-    grid = ["strategy=jit,writes,eig,two_axes,from_host", "devices=[8,64,1024]", f"size={GIB}"]
+    grid = ["strategy=all", "devices=[8,64,1024]", f"size={GIB}"]
     return sweep("plan", "workload=table.py", *grid, "target=h100", "cluster=slurm", "cluster.partition=p", cwd=folder)
 
 
@@ -52,6 +55,13 @@ def test_a_terabyte_is_planned_against_what_jax_may_use_of_the_card(h100):
     assert h100.status == 1
 
 
+@pytest.mark.parametrize("strategy", ["explicit", "shard_map", "pmap", "pmap_unplaced"])
+def test_every_standard_strategy_is_planned(h100, strategy):
+    point = h100.point(strategy=strategy, devices=1024)
+    assert [(c["kind"], c["group_size"]) for c in point["collectives"]] == [("all-reduce", 1024)]
+    assert [f["code"] for f in point["findings"]] == ["wont_fit"] * (strategy == "pmap_unplaced")
+
+
 def test_a_plan_names_the_fewest_devices_that_fit(h100):
     verdict = h100.stdout.rpartition("\ntable\n")[2]
     assert any("jit" in line and "64" in line and "fit" in line for line in verdict.splitlines())
@@ -59,7 +69,7 @@ def test_a_plan_names_the_fewest_devices_that_fit(h100):
 
 def test_a_plan_finds_a_gather_at_its_line(h100):
     findings = h100.point(strategy="writes", devices=1024)["findings"]
-    assert {"code": "full_gather", "source": "table.py:13"}.items() <= next(
+    assert {"code": "full_gather", "source": "table.py:16"}.items() <= next(
         finding for finding in findings if finding["code"] == "full_gather"
     ).items()
 

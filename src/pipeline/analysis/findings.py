@@ -76,6 +76,8 @@ def _remedy_for_wrong(record: Record) -> str:
 
 def _wont_fit(record: Record) -> Iterator[_Diagnosis]:
     remedy = "Use more devices, split the inputs that are replicated, or donate those that are updated."
+    if record["memory"]["unplaced_bytes"]:
+        remedy = "The first device holds the inputs whole; place each piece on its own device."
     if fits(record) is False:
         need, limit = format_bytes(needed_bytes(record) or 0), format_bytes(record["memory"]["limit_bytes"] or 0)
         message = f"{_subject(record)} needs {need} per device on {counted(record['devices'], 'device')}"

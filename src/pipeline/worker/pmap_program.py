@@ -36,7 +36,7 @@ class PmapProgram(Program):
         local = [device for device in devices if self._on_absent_cards or device.process_index == jax.process_index()]
         self._local_mesh = Mesh(np.array(local), (axis,))
         self._unplaced = strategy.name == "pmap_unplaced"
-        if self._unplaced:
+        if self._unplaced and len(devices) > 1:  # one device has nothing to copy
             self.unplaced_bytes = sum(layout.size_in_bytes(leaf.shape, leaf.dtype) for leaf in self._stacked_structs())
 
         def workload(*blocks: Any) -> Any:

@@ -83,7 +83,8 @@ class Program:
         if place is None:
             return structs
         with self.in_mesh():
-            placing = self._compiled(jax.jit(lambda inputs: _as_tuple(place(inputs, self.mesh))).lower(structs))
+            traced = jax.jit(lambda inputs: _as_tuple(place(inputs, self.mesh))).trace(structs)
+            placing = self._compiled(self._lowered(traced))
         return tuple(
             jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), placing.out_info)
         )
@@ -137,7 +138,7 @@ class Program:
                 is_leaf=layout.is_spec,
             )
         with self.in_mesh():
-            return jax.jit(fn, **options).lower(*arguments)
+            return self._lowered(jax.jit(fn, **options).trace(*arguments))
 
     def _callable(self, compiled: jax.stages.Compiled) -> Callable[..., Any]:
         return compiled
@@ -155,6 +156,10 @@ class Program:
         automatic = Program(replace(self.strategy, name="jit"), self.inputs, list(self.device_numbers))
         automatic._lower_or_skip(automatic.abstract_arguments())
         raise NotApplicableError(f"Explicit axes reject it: {rejection}")
+
+    def _lowered(self, traced: jax.stages.Traced) -> jax.stages.Lowered:
+        # On Explicit axes JAX would look the platform up among those that are present.
+        return traced.lower(lowering_platforms=("cuda",) if self._on_absent_cards else None)
 
     def _compiled(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
         return lowered.compile(COMPILER_OPTIONS if self._on_absent_cards else None)
