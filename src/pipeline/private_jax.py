@@ -15,7 +15,7 @@ def bind_cpu_collectives_to(address: str) -> None:
     _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname=address)
 
 
-def lower_with_fused_random(traced: jax.stages.Traced) -> jax.stages.Lowered:
+def lower_with_fused_random(traced: jax.stages.Traced) -> Any:
     """For the CPU: the same random values, made in one pass, as on a GPU.
 
     There JAX runs its generator as a loop, which XLA cannot fuse, with temporaries of three times its result.

@@ -115,6 +115,9 @@ def test_ones_scattered_into_three_rows_sum_to_six():
     x = jax.device_put(np.zeros((8, 2), np.float32), rows(4))
     for index in (np.arange(3), slice(0, 3)):
         assert ops.at(x)[index].set(jnp.ones((3, 2))).sum() == 6
+        assert x.at[index].set(jnp.ones((3, 2))).sum() == 6
+    numbers = jax.lax.ScatterDimensionNumbers((1,), (0,), (0,))
+    assert jax.lax.scatter(x, jnp.arange(3)[:, None], jnp.ones((3, 2)), numbers).sum() == 6
 
 
 def test_a_start_past_the_end_lands_on_the_last_row():

@@ -151,11 +151,11 @@ def _neutral(dtype: Any, kind: Kind) -> jax.Array:
     if jnp.issubdtype(dtype, jnp.bool):
         low, high = False, True
     elif jnp.issubdtype(dtype, jnp.integer):
-        low, high = jnp.iinfo(dtype).min, jnp.iinfo(dtype).max  # type: ignore[no-untyped-call]
+        low, high = jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
     elif jnp.issubdtype(dtype, jnp.complexfloating):
         low, high = complex(-math.inf, -math.inf), complex(math.inf, math.inf)
     elif math.isinf(dtype.type(math.inf)):
         low, high = -math.inf, math.inf
     else:  # some 8-bit floats have no infinity
-        low, high = jnp.finfo(dtype).min, jnp.finfo(dtype).max  # type: ignore[no-untyped-call]
+        low, high = jnp.finfo(dtype).min, jnp.finfo(dtype).max
     return jnp.asarray(high if kind == "min" else low, dtype)

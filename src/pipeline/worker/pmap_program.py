@@ -47,7 +47,7 @@ class PmapProgram(Program):
 
     @property
     def compiles_without_inputs(self) -> bool:
-        return jax.process_count() == 1  # across processes, pmap lowers only real arrays
+        return bool(jax.process_count() == 1)  # across processes, pmap lowers only real arrays
 
     def in_mesh(self) -> AbstractContextManager[Any]:
         return contextlib.nullcontext()  # pmap brings its own

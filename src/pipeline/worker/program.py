@@ -159,7 +159,8 @@ class Program:
 
     def _lowered(self, traced: jax.stages.Traced) -> jax.stages.Lowered:
         # On Explicit axes JAX would look the platform up among those that are present.
-        return traced.lower(lowering_platforms=("cuda",) if self._on_absent_cards else None)
+        lowered: jax.stages.Lowered = traced.lower(lowering_platforms=("cuda",) if self._on_absent_cards else None)
+        return lowered
 
     def _compiled(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
         return lowered.compile(COMPILER_OPTIONS if self._on_absent_cards else None)
