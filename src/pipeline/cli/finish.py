@@ -57,6 +57,7 @@ def show(results: Results, folder: SweepFolder) -> None:
     summary.show_table(results)
     summary.show_reasons(results, folder.path)
     summary.show_findings(results)
+    summary.show_senders(results)
     for record in results["points"]:
         if record["id"] in folder.damaged:
             fate = "it counts as pending" if record["status"] == "pending" else "its copy in results.json is used"

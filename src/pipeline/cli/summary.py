@@ -12,6 +12,7 @@ from rich.text import Text
 from pipeline.analysis.digest import distinct_findings
 from pipeline.analysis.phrases import some
 from pipeline.analysis.points import grouped, nominal_size
+from pipeline.analysis.senders import heaviest_senders
 from pipeline.analysis.verdict import sweep_caveats, verdict
 from pipeline.cli.terminal import console, say, shown
 from pipeline.sweep.records import Record, Results, fits, needed_bytes, sent_bytes
@@ -132,6 +133,15 @@ def show_findings(results: Results) -> None:
         strategies = sorted({strategy for finding in group for strategy in finding.strategies})
         sources = some((finding.source for finding in group if finding.source), 3)
         say(f"{code}, expected ({workload}: {listed(strategies)}){f' at {sources}' if sources else ''}", "dim")
+
+
+def show_senders(results: Results) -> None:
+    senders = heaviest_senders(results["points"])
+    if senders:
+        say()
+        say("Lines that send the most, apart from findings", "bold")
+    for sender in senders:
+        say(f"{sender.source}: {format_bytes(sender.sent_bytes)} by {sender.kind} ({_named(sender.point)})", indent=2)
 
 
 def show_verdict(results: Results) -> None:

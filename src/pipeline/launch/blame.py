@@ -88,7 +88,8 @@ def _cause(launch: Launch, job: str, rank: int, exits: dict[int, Exit], stage: s
         return _Cause(_CONSEQUENCE + 1, ended["time"], rank, f"Rank {rank} was stopped while {stage}.")
     log = logs.last_words(log_path(launch.path.parent, job, rank))
     if code >= 0:
-        last = f": {log[-1].strip()[:300].rstrip('.')}" if log and point is None else ""
+        words = _FATAL_LINE.sub(r"\1", log[-1]).strip()[:300].rstrip(".") if log and point is None else ""
+        last = f": {words}" if words else ""
         return _Cause(_OWN_DEATH, ended["time"], rank, f"Rank {rank} exited with status {code} while {stage}{last}.")
     name = signal.Signals(-code).name if -code in signal.valid_signals() else f"signal {-code}"
     fatal = [match[1].strip()[:300].rstrip(".") for line in log if (match := _FATAL_LINE.search(line))]
