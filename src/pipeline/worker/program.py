@@ -2,6 +2,7 @@
 
 import re
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -22,7 +23,7 @@ from pipeline.worker.workload import Strategy
 _UNEVEN = re.compile(
     r"not evenly divisible by the corresponding mesh|which implies that the global size|implies that array axis"
 )
-_VENDOR_LIBRARY = re.compile(r"cu(solver|sparse|blas|dnn|fft)|DNN library|for platform CUDA", re.I)
+_VENDOR_LIBRARY = re.compile(r"cu(solver|sparse|blas|dnn|fft)", re.I)
 
 
 class Program:
@@ -94,11 +95,12 @@ class Program:
             start = time.perf_counter()
             try:
                 self.compiled = self._compiled(self._lower_or_skip(arguments))
-            except Exception as error:
-                if self._on_absent_cards and _VENDOR_LIBRARY.search(first_line(error)):
+            except (RuntimeError, SystemError) as error:
+                library = _VENDOR_LIBRARY.search("".join(traceback.format_exception(error)))
+                if self._on_absent_cards and library:
                     raise PointError(
-                        f"It calls one of NVIDIA's libraries, which cannot be compiled for without a GPU "
-                        f"({first_line(error).rstrip('.')}); plan it with target=cpu, or run it."
+                        f"It needs NVIDIA's library {library[0].lower()}, and so cannot be compiled without a GPU; "
+                        "plan it with target=cpu, or run it."
                     ) from None
                 raise
             self.compile_s = time.perf_counter() - start
