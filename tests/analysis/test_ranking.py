@@ -86,3 +86,11 @@ def test_flags_compete_within_a_cell_and_process_counts_do_not():
 def test_the_order_of_records_does_not_matter():
     points = [make_record(strategy=name, time=make_time()) for name in "abc"]
     assert rank(points, 0.05).leader is rank(points[::-1], 0.05).leader
+
+
+def test_no_winner_is_named_whose_median_equals_its_rivals():
+    """Round by round the second takes 10% longer, except in the rounds that hold the medians."""
+    first = [1.0] * 9 + [2.0] * 2 + [3.0] * 9
+    second = [seconds * (1.001 if seconds == 2.0 else 1.1) for seconds in first]
+    records = [make_record(strategy=name, time=time_of(s, [1] * 20)) for name, s in [("a", first), ("b", second)]]
+    assert rank(records, 0.05).outcome == "tie"

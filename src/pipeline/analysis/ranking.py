@@ -26,6 +26,11 @@ class Rival:
     record: Record
     ratio: Ratio  # its time over the leader's
 
+    def trails(self, leader: Record, min_difference: float, error_rate: float = ERROR_RATE) -> bool:
+        """The medians must show the gap too, or a verdict from paired rounds could contradict the table."""
+        visible = time_of(self.record)["median_s"] >= (1 + min_difference) * time_of(leader)["median_s"]
+        return visible and self.ratio.exceeds(min_difference, error_rate)
+
 
 @dataclass(frozen=True)
 class Ranking:
@@ -73,20 +78,20 @@ def rank(records: Sequence[Record], min_difference: float) -> Ranking:
     rivals.sort(key=lambda rival: rival.ratio.value)
     sampled = has_interval(time_of(leader))
     unranked = [rival for rival in rivals if not sampled or rival.ratio.low is None]
-    tied, behind = _split([rival for rival in rivals if sampled and rival.ratio.low is not None], min_difference)
+    tied, behind = _split(leader, [r for r in rivals if sampled and r.ratio.low is not None], min_difference)
     return Ranking(leader, tied, behind, unranked)
 
 
-def _split(rivals: list[Rival], min_difference: float) -> tuple[list[Rival], list[Rival]]:
+def _split(leader: Record, rivals: list[Rival], min_difference: float) -> tuple[list[Rival], list[Rival]]:
     # Beating everyone is one claim that needs every comparison to hold, so it needs no correction for their number.
-    if all(rival.ratio.exceeds(min_difference) for rival in rivals):
+    if all(rival.trails(leader, min_difference) for rival in rivals):
         return [], rivals
     # Among many equals some pair always looks unequal: share the error rate among the pairs that are left.
     tied = rivals
     behind: list[Rival] = []
     while True:
         error_rate = ERROR_RATE / math.comb(len(tied) + 1, 2)
-        beaten = [rival.ratio.exceeds(min_difference, error_rate) for rival in tied]
+        beaten = [rival.trails(leader, min_difference, error_rate) for rival in tied]
         if not any(beaten):
             return tied, sorted(behind, key=lambda rival: rival.ratio.value)
         behind += [rival for rival, lost in zip(tied, beaten, strict=True) if lost]
