@@ -18,12 +18,13 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from harness import PIPELINE
+
 from pipeline.sweep.files import write_json
 from pipeline.sweep.folder import SweepFolder
 
 SEED = ("workload=loss", "strategy=[jit,explicit,shard_map,pmap,pmap_unplaced]", "devices=[1,2]", "size=1024")
 SEED_POINTS = 10
-COMMAND = (sys.executable, "-m", "pipeline")
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def enlarge(seed: SweepFolder, path: Path, count: int) -> None:
 
 def collect(folder: Path, database: Path) -> Cost:
     start = time.perf_counter()
-    command = [*COMMAND, "collect", str(folder), f"tracking.uri=sqlite:///{database}"]
+    command = [*PIPELINE, "collect", str(folder), f"tracking.uri=sqlite:///{database}"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         _, status, usage = os.wait4(process.pid, 0)
     if status:
@@ -69,7 +70,7 @@ def logged(database: Path) -> tuple[str, dict[Path, int]]:
 
 
 def measure(root: Path, counts: list[int]) -> None:
-    seed = [*COMMAND, *SEED, "timing.samples=30", "tracking.uri=none", f"out={root / 'seed'}"]
+    seed = [*PIPELINE, *SEED, "timing.samples=30", "tracking.uri=none", f"out={root / 'seed'}"]
     subprocess.run(seed, stdout=subprocess.DEVNULL, check=True)
     costs: dict[str, dict[int, Cost]] = {"first": {}, "repeat": {}}
     for count in (SEED_POINTS, *counts):

@@ -12,6 +12,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from harness import PIPELINE
+
 # Newton's square root has converged long before the last step, so further steps are work with the same result.
 WORKLOAD = """
 import jax
@@ -34,7 +36,7 @@ SWEEP = ("strategy=[first,twin,heavier]", "devices=2", "size=65536", "tracking.u
 def printed_verdict(workload: Path, out: Path, overrides: list[str]) -> list[str]:
     replaced = {override.partition("=")[0] for override in overrides}
     settings = [setting for setting in SWEEP if setting.partition("=")[0] not in replaced]
-    command = [sys.executable, "-m", "pipeline", f"workload={workload}", f"out={out}", *settings, *overrides]
+    command = [*PIPELINE, f"workload={workload}", f"out={out}", *settings, *overrides]
     output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     return [line.strip() for line in output.rpartition(f"\n{workload.stem}\n")[2].splitlines() if line.startswith(" ")]
 

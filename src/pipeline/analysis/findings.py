@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from pipeline.analysis.points import grouped
 from pipeline.sweep.records import Collective, Finding, Leaf, Record, fits, needed_bytes
 from pipeline.wording import counted, format_bytes
 
@@ -226,7 +227,4 @@ def _largest_array_bytes(collective: Collective) -> int:
 
 
 def _by_source(collectives: list[Collective]) -> dict[str | None, list[Collective]]:
-    grouped: dict[str | None, list[Collective]] = {}
-    for collective in collectives:
-        grouped.setdefault(collective["source"], []).append(collective)
-    return grouped
+    return grouped(collectives, lambda collective: collective["source"])

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pipeline.analysis.bandwidth import bandwidth
 from pipeline.analysis.findings import findings
+from pipeline.analysis.points import device_kinds
 from pipeline.report.table import results_csv
 from pipeline.sweep.files import write_atomically, write_json
 from pipeline.sweep.folder import SweepFolder
@@ -21,8 +22,7 @@ def assemble(folder: SweepFolder) -> Results:
         record["findings"] = findings(record, functools.partial(source_line, record["workload"]))
         record["bandwidth"] = bandwidth(record)
     sweep: SweepInfo = json.loads(without_passwords(json.dumps(folder.manifest.sweep)))
-    kinds = {record["environment"]["device_kind"] for record in records if record["environment"]}
-    sweep["hardware"]["devices"] = sorted(kinds)
+    sweep["hardware"]["devices"] = device_kinds(records)
     return Results(format=FORMAT, sweep=sweep, points=records)
 
 
