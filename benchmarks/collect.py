@@ -21,8 +21,8 @@ from pathlib import Path
 
 from harness import PIPELINE, Figure, report
 
-from pipeline.store.files import write_json
-from pipeline.store.folder import SweepFolder
+from pipeline.results.files import write_json
+from pipeline.results.folder import SweepFolder
 
 SEED = ("workload=loss", "strategy=[jit,explicit,shard_map,pmap,pmap_unplaced]", "devices=[1,2]", "size=1024")
 SEED_POINTS = 10

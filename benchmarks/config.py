@@ -9,7 +9,7 @@ from harness import PIPELINE, Figure, report, wall_s
 
 from pipeline.config import grid
 from pipeline.config.compose import compose
-from pipeline.model.points import WorkloadInfo
+from pipeline.results.points import WorkloadInfo
 
 THOUSANDS = ("size=range(1,1001)", "params.seq=range(1,1001)", "+model=tiny model.layers=range(1,1001)")
 LLM = {"llm": WorkloadInfo("llm", "", ["jit"], x64=False, parameters=["model", "seq"])}

@@ -17,8 +17,8 @@ import rebuilt
 from harness import Figure, report
 
 from pipeline.analysis.selection import grouped
-from pipeline.hlo.costs import predict
-from pipeline.hlo.targets import kernels_shared
+from pipeline.cost import predict
+from pipeline.program.offline import kernels_shared
 
 CALIBRATED = "gpt-126m"  # `sustained_share` in conf/target comes from it
 

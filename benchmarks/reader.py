@@ -16,7 +16,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from pipeline.hlo.collectives import read_collectives
-from pipeline.hlo.program import parse_program
+from pipeline.hlo.module import parse_module
 from pipeline.resources import JOBS
 
 MESH = {"data": 4, "model": 2}
@@ -33,7 +33,7 @@ def compile_step() -> str:
 
 
 def repeat(text: str, copies: int) -> str:
-    start, entry = text.index("\n%"), parse_program(text).entry
+    start, entry = text.index("\n%"), parse_module(text).entry
     computations = text[start:].replace("\nENTRY ", "\n")
     renamed = [re.sub(r"%(?=\w)", f"%copy{n}.", computations) for n in range(copies)]
     calls = [f"  %call{n} = () call(), to_apply=%copy{n}.{entry}\n" for n in range(copies)]
@@ -41,7 +41,7 @@ def repeat(text: str, copies: int) -> str:
 
 
 def count_instructions(text: str) -> int:
-    return sum(len(computation.instructions) for computation in parse_program(text).computations.values())
+    return sum(len(computation.instructions) for computation in parse_module(text).computations.values())
 
 
 def main() -> None:

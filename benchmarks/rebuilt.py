@@ -11,9 +11,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from pipeline.hlo.targets import compiled_for_target, target_devices, tracing_for
-from pipeline.model.target import builtin_target
+from pipeline.program.offline import compiled_for_target, target_devices, tracing_for
 from pipeline.resources import JOBS
+from pipeline.targets import builtin_target
 
 REMAT = {
     "none": "none",

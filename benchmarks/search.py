@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from harness import PIPELINE, Figure, points_in, ratio, report, wall_s
 
-from pipeline.model.records import fits
+from pipeline.results.records import fits
 
 UNSPLIT = Path(__file__).parent / "unsplit"
 WITHIN = 1.02

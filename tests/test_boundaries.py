@@ -13,47 +13,52 @@ import pytest
 from pipeline.resources import PACKAGE
 
 JAX = {"jax", "numpy"}
-ENGINE = {"model", "hlo", "workload", "analysis"}
-SWEEP = {"model", "analysis", "config", "store", "launch", "report", "tracking"}
+ENGINE = {"results", "targets", "program", "runtime", "hlo", "cost", "numerics", "localize", "analysis", "findings"}
+SWEEP = {"results", "targets", "analysis", "findings", "config", "launch", "report", "tracking"}
 UNDER_MLFLOW = {"fastapi", "requests", "sqlalchemy", "starlette", "urllib3", "uvicorn", "yaml"}
-# For each room: the other rooms that it may import, and the libraries.
-ROOMS = {
-    "model": (set(), set()),
+# For each package: the others that it may import, and the libraries.
+PACKAGES = {
+    "results": ({"config"}, {"yaml", "msgspec"}),
+    "targets": ({"results"}, set()),
     "ops": (set(), JAX),
-    "hlo": ({"model"}, JAX),
-    "workload": ({"model", "hlo", "store"}, JAX),
-    "analysis": ({"model", "hlo"}, set()),
-    "engine": (ENGINE, JAX),
-    "layouts": ({*ENGINE, "engine"}, JAX),
-    "library": ({*ENGINE, "engine", "layouts"}, JAX),
-    "config": ({"model"}, {"hydra", "omegaconf", "yaml"}),
-    "store": ({"model", "config"}, {"yaml", "msgspec"}),
-    "worker": ({*ENGINE, "engine", "layouts", "store"}, {*JAX, "psutil"}),
-    "launch": ({"model", "config", "store", "workload"}, {"submitit", "psutil"}),
-    "report": ({"model", "analysis", "store"}, {"matplotlib", "jinja2", "markupsafe"}),
-    "tracking": ({"model", "analysis", "report", "store"}, {"mlflow", "filelock", *UNDER_MLFLOW}),
+    "hlo": ({"results"}, JAX),
+    "cost": ({"results", "targets", "hlo"}, set()),
+    "analysis": ({"results", "targets", "hlo", "findings"}, set()),
+    "program": ({*ENGINE, "frontends"}, JAX),
+    "runtime": ({*ENGINE, "frontends"}, JAX),
+    "numerics": ({*ENGINE, "frontends"}, JAX),
+    "localize": ({*ENGINE, "frontends"}, JAX),
+    "findings": ({*ENGINE, "frontends"}, JAX),
+    "engine": ({*ENGINE, "frontends"}, JAX),
+    "layouts": ({*ENGINE, "engine", "frontends"}, JAX),
+    "frontends": ({*ENGINE, "engine", "layouts"}, JAX),
+    "config": ({"results", "targets"}, {"hydra", "omegaconf", "yaml"}),
+    "worker": ({*ENGINE, "engine", "layouts", "frontends"}, {*JAX, "psutil"}),
+    "launch": ({"results", "config"}, {"submitit", "psutil"}),
+    "report": ({"results", "analysis", "findings"}, {"matplotlib", "jinja2", "markupsafe"}),
+    "tracking": ({"results", "analysis", "report"}, {"mlflow", "filelock", *UNDER_MLFLOW}),
     "sweep": (SWEEP, {"filelock"}),
-    "cli": ({*SWEEP, "sweep", "workload"}, {"rich"}),
+    "cli": ({*SWEEP, "sweep", "frontends"}, {"rich"}),
 }
 
 
-def imports_of(room):
-    for path in (PACKAGE / room).rglob("*.py"):
+def imports_of(package):
+    for path in (PACKAGE / package).rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 start = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
                 yield from (f"{start}{alias.name}".split(".") for alias in node.names)
 
 
-def test_every_room_is_in_the_table():
-    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == set(ROOMS)
+def test_every_package_is_in_the_table():
+    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == set(PACKAGES)
 
 
-@pytest.mark.parametrize("room", ROOMS)
-def test_a_room_imports_only_what_the_table_allows(room):
-    rooms, libraries = ROOMS[room]
-    names = list(imports_of(room))
-    assert {name[1] for name in names if name[0] == "pipeline"} & set(ROOMS) <= {room, *rooms}
+@pytest.mark.parametrize("package", PACKAGES)
+def test_a_package_imports_only_what_the_table_allows(package):
+    packages, libraries = PACKAGES[package]
+    names = list(imports_of(package))
+    assert {name[1] for name in names if name[0] == "pipeline"} & set(PACKAGES) <= {package, *packages}
     assert {name[0] for name in names} - {"pipeline", *sys.stdlib_module_names} <= libraries
 
 

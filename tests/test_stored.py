@@ -11,7 +11,7 @@ import pytest
 
 from support.command import pipeline
 
-STORED = sorted((Path(__file__).parent / "stored").glob("format-*"))
+STORED = sorted((Path(__file__).parent / "stored").glob("format-?"))
 
 
 @pytest.fixture(params=STORED, ids=lambda path: path.name)

@@ -4,14 +4,19 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from pipeline.library.calls import check, plan
-    from pipeline.library.result import Result
-    from pipeline.library.searching import search
+    from pipeline.frontends.library.calls import check, plan
+    from pipeline.frontends.library.result import Result
+    from pipeline.frontends.library.searching import search
 
 __all__ = ["Result", "check", "plan", "search"]
 
 # Imported on first use, so that the command line starts without JAX.
-_HOMES = {"check": "library.calls", "plan": "library.calls", "search": "library.searching", "Result": "library.result"}
+_HOMES = {
+    "check": "frontends.library.calls",
+    "plan": "frontends.library.calls",
+    "search": "frontends.library.searching",
+    "Result": "frontends.library.result",
+}
 
 
 def __getattr__(name: str) -> object:

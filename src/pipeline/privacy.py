@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Mapping
 from typing import Any, cast
 
-from pipeline.model.records import SweepInfo
+from pipeline.results.records import SweepInfo
 
 HIDDEN = "***"
 _PASSWORD = re.compile(

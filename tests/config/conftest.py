@@ -11,7 +11,7 @@ from pipeline.config.catalogue import parameters_as_written
 from pipeline.config.compose import compose
 from pipeline.errors import UsageError
 from pipeline.launch.inspection import strategies_as_written
-from pipeline.model.points import WorkloadInfo
+from pipeline.results.points import WorkloadInfo
 
 
 @pytest.fixture(autouse=True)

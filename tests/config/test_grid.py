@@ -4,8 +4,8 @@ import shutil
 import pytest
 
 from pipeline.config import grid
-from pipeline.model.points import WorkloadInfo
 from pipeline.resources import CONF, JOBS
+from pipeline.results.points import WorkloadInfo
 from support.command import write
 
 STANDARD = "jit explicit shard_map pmap pmap_unplaced"

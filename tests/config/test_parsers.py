@@ -14,7 +14,7 @@ from pipeline.config.settings import check, parse_override
 from pipeline.config.syntax import parse_value, split_items
 from pipeline.config.yaml_files import load_mapping
 from pipeline.errors import UsageError
-from pipeline.model.axes import file_safe
+from pipeline.results.axes import file_safe
 
 UNITS = {"k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30}
 PIECES = [*"0129,.*^-+_ek[](){}:='\"\\ $é", "range(", "geom(", "choice(", "null", "Ki", "--x", "per_node"]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pipeline.analysis.comparison.values import compare_values
-from pipeline.engine import fingerprints
+from pipeline.numerics import fingerprints
 from support.command import write
 from support.in_process import opened
 

@@ -3,9 +3,9 @@
 import pytest
 
 from pipeline import provenance
-from pipeline.engine.kept import Shelf
-from pipeline.engine.one_device import OneDevice
-from pipeline.workload import filling
+from pipeline.numerics.one_device import OneDevice
+from pipeline.numerics.reference_cache import ReferenceCache
+from pipeline.runtime import filling
 from support.command import sweep, write
 from support.in_process import opened
 
@@ -38,7 +38,7 @@ def job(tmp_path, monkeypatch):
         folder, kept = tmp_path / str(len(list(tmp_path.iterdir()))), []
         compiles.clear()
         with opened(write(folder / "w.py", text), folder / "copies") as measure:
-            record = measure(64, "shard_map", devices=devices, shelf=Shelf(content, kept.append))["shard_map"]
+            record = measure(64, "shard_map", devices=devices, shelf=ReferenceCache(content, kept.append))["shard_map"]
         return record, next(iter(kept), None), len(compiles)
 
     return run

@@ -9,7 +9,7 @@ import pytest
 
 from pipeline.analysis.comparison.values import Values, compare_values
 from pipeline.analysis.precision import checked_in
-from pipeline.engine.widening import Widening, narrow_types
+from pipeline.program.upcast import Widening, narrow_types
 from support.command import sweep, write
 from support.in_process import opened
 

@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from pipeline.workload.replay import Replay, equations
+from pipeline.program.replay import Replay, equations
 
 TABLE = np.arange(4, dtype=np.float32)
 

@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from pipeline.model.records import sent_bytes
+from pipeline.results.records import sent_bytes
 from support.command import write
 from support.remedies import measured, remedied
 

@@ -11,7 +11,7 @@ from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 import pipeline
-from pipeline.engine.remedies.trials import Trials
+from pipeline.findings.fixes.trials import Trials
 from support.needs import require_gpu_compiler
 
 NNX_LM = Path(__file__).parents[1] / "workloads" / "nnx_lm"

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import pytest
 from jax.sharding import PartitionSpec as P
 
-from pipeline.hlo.costs import Group, Rates, collective_seconds, predict
-from pipeline.model.target import builtin_target
+from pipeline.cost import Group, Rates, collective_seconds, predict
+from pipeline.targets import builtin_target
 from support.h100 import h100_devices
 from support.programs import REPOSITORY, collectives_of, compile_on, mesh_of
 

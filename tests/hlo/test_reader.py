@@ -317,6 +317,6 @@ def test_frames_are_followed_should_xla_print_their_true_parents():
 
 
 def test_reading_needs_no_jax():
-    modules = "pipeline.hlo.collectives, pipeline.hlo.traffic, pipeline.model.target as target"
+    modules = "pipeline.hlo.collectives, pipeline.hlo.traffic, pipeline.targets as target"
     code = f"import sys, {modules}; target.installed_cuda_version(); print('jax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.hlo.groups import linked_groups, parse_groups, spanned_axes
-from pipeline.hlo.program import split_top_level, unquote
+from pipeline.hlo.module import split_top_level, unquote
 from pipeline.hlo.shapes import Array, arrays_in, tuple_elements
 
 extents = st.lists(st.integers(1, 4), min_size=1, max_size=4)

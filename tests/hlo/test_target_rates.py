@@ -6,10 +6,10 @@ import sys
 import pytest
 import yaml
 
+from pipeline.cost import predict
 from pipeline.errors import UsageError
-from pipeline.hlo.costs import predict
-from pipeline.model.target import builtin_target, parse_target
 from pipeline.resources import CONF
+from pipeline.targets import builtin_target, parse_target
 from support.records import make_collective, make_record, make_results
 
 
@@ -27,7 +27,7 @@ def test_a_builtin_target_reads_as_yaml_would_read_it(file):
 
 
 def test_a_builtin_target_needs_no_config_library():
-    code = "import sys; from pipeline.model.target import builtin_target as get; get('h100'); print(*sys.modules)"
+    code = "import sys; from pipeline.targets import builtin_target as get; get('h100'); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert {"yaml", "hydra", "omegaconf", "submitit", "jax"}.isdisjoint(loaded)
 

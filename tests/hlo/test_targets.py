@@ -8,9 +8,9 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 from pipeline.errors import UsageError
-from pipeline.hlo.targets import is_absent, target_devices
-from pipeline.model.target import compiler, parse_target, require_compiler
+from pipeline.program.offline import is_absent, target_devices
 from pipeline.resources import CONF
+from pipeline.targets import compiler, parse_target, require_compiler
 from support.h100 import builtin_target, h100_devices
 from support.needs import require_gpu_compiler
 from support.programs import collectives_of, compile_on, mesh_of

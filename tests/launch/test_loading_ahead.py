@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 
-from pipeline.store import lulls
+from pipeline import timing_lock
 from support.background import Background, assert_nothing_left, assert_one_run_per_point, processes_of
 from support.command import sweep, write
 from support.faults import GATED, SUM, arrivals, open_gate, write_gated
@@ -74,21 +74,21 @@ def test_a_sweep_survives_the_loss_of_what_it_loaded_ahead(cwd):
 
 
 def test_timed_calls_and_loading_exclude_each_other(monkeypatch):
-    monkeypatch.setenv(lulls.SCRATCH_VARIABLE, lulls.scratch().name)
+    monkeypatch.setenv(timing_lock.SCRATCH_VARIABLE, timing_lock.scratch().name)
     timing, may_end = threading.Event(), threading.Event()
 
     def time_calls():
-        with lulls.quiet():
+        with timing_lock.quiet():
             timing.set()
             may_end.wait()
 
     job = threading.Thread(target=time_calls, daemon=True)
-    with lulls.lull():
+    with timing_lock.lull():
         job.start()
         assert not timing.wait(0.2)
     assert timing.wait(10)
-    assert lulls.lull() is None
+    assert timing_lock.lull() is None
     may_end.set()
     job.join()
-    with lulls.lull() as again:
+    with timing_lock.lull() as again:
         assert not again.closed

@@ -12,7 +12,7 @@ from pipeline import drivers, provenance
 from pipeline.errors import UsageError
 from pipeline.launch import logs
 from pipeline.launch.supervisor import Supervisor
-from pipeline.store.folder import SweepFolder
+from pipeline.results.folder import SweepFolder
 from pipeline.sweep import driving, locks
 from support.command import pipeline, sweep, write
 from support.faults import SUM

@@ -13,8 +13,8 @@ from jax import P
 
 import pipeline
 from pipeline.layouts import Layout, searching
-from pipeline.model.records import fits
-from pipeline.model.target import builtin_target
+from pipeline.results.records import fits
+from pipeline.targets import builtin_target
 from support.needs import require_gpu_compiler
 
 UNSPLIT = Path(__file__).parents[2] / "benchmarks" / "unsplit"

@@ -16,7 +16,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import pipeline
-from pipeline.model.records import Record
+from pipeline.results.records import Record
 from support.needs import require_gpu_compiler
 
 X = np.random.default_rng(0).normal(size=(64, 16)).astype(np.float32)

@@ -10,7 +10,7 @@ from ops.drawing import mesh_of
 
 from pipeline import ops
 from pipeline.hlo.collectives import read_collectives
-from pipeline.hlo.targets import COMPILER_OPTIONS
+from pipeline.program.offline import COMPILER_OPTIONS
 from support.h100 import h100_devices
 
 

@@ -2,8 +2,8 @@ import re
 import typing
 from pathlib import Path
 
-from pipeline.model import location, records
 from pipeline.report.table import rows
+from pipeline.results import location, records
 from support.records import make_record, make_results
 
 

@@ -1,6 +1,6 @@
 """Workloads that misbehave, or that wait for the test."""
 
-from pipeline.store.files import read_json
+from pipeline.results.files import read_json
 from support.command import write
 
 SUM = """

@@ -1,7 +1,7 @@
 """Real H100 programs, compiled with no GPU."""
 
-from pipeline.hlo.targets import compiled_for_target, target_devices, tracing_for
-from pipeline.model.target import builtin_target
+from pipeline.program.offline import compiled_for_target, target_devices, tracing_for
+from pipeline.targets import builtin_target
 from support.needs import require_gpu_compiler
 
 

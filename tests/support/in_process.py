@@ -5,16 +5,16 @@ from pathlib import Path
 
 import jax
 
-from pipeline.analysis.findings import diagnose
 from pipeline.engine.measurement import Measurement
-from pipeline.engine.problem import Problem
-from pipeline.engine.site import Site
-from pipeline.engine.stock import Stock
-from pipeline.engine.team import Team
-from pipeline.model.points import Point, WorkloadInfo
-from pipeline.workload.building import read_workload
-from pipeline.workload.source import FrozenSource
-from pipeline.workload.trouble import PointError
+from pipeline.failures import PointError
+from pipeline.findings import diagnose
+from pipeline.frontends.workload.building import read_workload
+from pipeline.frontends.workload.source import FrozenSource
+from pipeline.numerics.problem import Problem
+from pipeline.results.points import Point, WorkloadInfo
+from pipeline.runtime.environment import DeviceEnvironment
+from pipeline.runtime.input_cache import InputCache
+from pipeline.runtime.process_group import ProcessGroup
 
 HOST_BYTES = 4 << 30
 
@@ -29,8 +29,10 @@ def opened(path, copies, **params):
         return (copies / name).read_text().splitlines()[int(line) - 1].strip()
 
     def measure(size, *strategies, devices=4, limit_bytes=None, mesh=None, timeout_s=600.0, plan=False, shelf=None):
-        site = Site(jax.devices()[:devices], limit_bytes, HOST_BYTES, devices, 1, {"virtual_devices": True})
-        problem = Problem(workload, info, size, site, Team(), Stock(site.room_bytes()))
+        site = DeviceEnvironment(
+            jax.devices()[:devices], limit_bytes, HOST_BYTES, devices, 1, {"virtual_devices": True}
+        )
+        problem = Problem(workload, info, size, site, ProcessGroup(), InputCache(site.room_bytes()))
         problem.shelf, records = shelf, {}
         for strategy in strategies or ["jit"]:
             point = Point(

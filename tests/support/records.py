@@ -5,7 +5,7 @@ import random
 import re
 
 from pipeline.analysis.statistics import median_interval
-from pipeline.model.records import FORMAT, completed
+from pipeline.results.records import FORMAT, completed
 
 VERSIONS = {"python": "3.11.9", "jax": "0.10.2", "jaxlib": "0.10.2", "shardsweep": "0.1.0"}
 

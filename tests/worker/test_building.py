@@ -8,12 +8,12 @@ import jax
 import numpy as np
 import pytest
 
-from pipeline.engine.program import Program
-from pipeline.workload.contract import read_names
-from pipeline.workload.generating import Generator
-from pipeline.workload.inputs import Inputs
-from pipeline.workload.ownership import is_library
-from pipeline.workload.trouble import ContractError
+from pipeline.failures import ContractError
+from pipeline.frontends.workload.contract import read_names
+from pipeline.ownership import is_library
+from pipeline.runtime.executable import Executable
+from pipeline.runtime.generating import Generator
+from pipeline.runtime.inputs import Inputs
 from support.in_process import codes, opened
 
 BUILT = Path(__file__).parents[1] / "workloads" / "built"
@@ -110,7 +110,7 @@ def laid_out(shapes, size, devices):
         return [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in shapes(size)]
 
     workload = read_names({"make_inputs": make_inputs, "fn": lambda *inputs: inputs}, bool)
-    return Program(workload.strategies["jit"], Inputs(workload, size), jax.devices()[:devices])
+    return Executable(workload.strategies["jit"], Inputs(workload, size), jax.devices()[:devices])
 
 
 @pytest.mark.parametrize("size", [32, 64, 4096])

@@ -5,8 +5,8 @@ from pathlib import Path
 import jax
 import pytest
 
-from pipeline.engine import perturb
-from pipeline.engine.program import Program
+from pipeline.program import perturb
+from pipeline.runtime.executable import Executable
 from support.command import write
 from support.in_process import codes, opened
 
@@ -137,14 +137,14 @@ def test_a_variant_that_donates_unasked_fails_alone(tmp_path):
 
 @pytest.mark.parametrize("step", ["compile", "run"])
 def test_a_reference_that_exhausts_its_device_is_checked_at_a_smaller_size(step, tmp_path, monkeypatch):
-    original = getattr(Program, step)
+    original = getattr(Executable, step)
 
     def exhausting(program, arguments):
         if len(program.devices) == 1 and program.inputs.size > 600:
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 9 bytes.")
         return original(program, arguments)
 
-    monkeypatch.setattr(Program, step, exhausting)
+    monkeypatch.setattr(Executable, step, exhausting)
     path = write(tmp_path / "w.py", ROWS + '\n    fn = jnp.sin\n    VARIANTS = {"off": {"fn": jnp.cos}}')
     with opened(path, tmp_path / "copies") as measure:
         right, wrong = measure(1024, "jit", "off").values()

@@ -4,12 +4,12 @@ import jax
 import numpy as np
 import pytest
 
-from pipeline.engine.program import Program
+from pipeline.frontends.workload.building import read_workload
+from pipeline.frontends.workload.source import FrozenSource
 from pipeline.resources import JOBS
-from pipeline.workload.building import read_workload
-from pipeline.workload.generating import Generator
-from pipeline.workload.inputs import Inputs, to_host
-from pipeline.workload.source import FrozenSource
+from pipeline.runtime.executable import Executable
+from pipeline.runtime.generating import Generator
+from pipeline.runtime.inputs import Inputs, to_host
 from support.command import write
 
 
@@ -17,7 +17,7 @@ from support.command import write
 def generator(tmp_path):
     source = FrozenSource(JOBS / "loss.py", tmp_path)
     workload = read_workload(source.load(), source.is_user_file)
-    program = Program(workload.strategies["jit"], Inputs(workload, 4096), jax.devices()[:4])
+    program = Executable(workload.strategies["jit"], Inputs(workload, 4096), jax.devices()[:4])
     yield Generator(program.inputs, program.shardings)
     source.unload()
 
@@ -58,7 +58,7 @@ def fn(*inputs):
 def test_inputs_that_are_cut_up_equal_those_made_in_place(tmp_path, spare_bytes, cuts):
     source = FrozenSource(write(tmp_path / "mixed.py", MIXED), tmp_path / "copies")
     workload = read_workload(source.load(), source.is_user_file)
-    program = Program(workload.strategies["jit"], Inputs(workload, 64), jax.devices()[:4])
+    program = Executable(workload.strategies["jit"], Inputs(workload, 64), jax.devices()[:4])
     generator = Generator(program.inputs, program.shardings, spare_bytes)
     for made, in_place in zip(generator(), Generator(program.inputs, program.shardings)(), strict=True):
         assert jax.typeof(made) == jax.typeof(in_place)

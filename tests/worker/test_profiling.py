@@ -8,8 +8,8 @@ from jax.sharding import PartitionSpec as P
 
 from pipeline.engine import traces
 from pipeline.engine.profiling import line_times
-from pipeline.engine.team import Team
-from pipeline.hlo.program import parse_program
+from pipeline.hlo.module import parse_module
+from pipeline.runtime.process_group import ProcessGroup
 from support.command import sweep, write
 from support.h100 import h100_devices
 from support.programs import collectives_of, compile_on, mesh_of
@@ -61,7 +61,7 @@ def test_a_sweep_records_each_line_and_keeps_every_ranks_trace(tmp_path):
 def test_a_loop_counts_once_with_the_work_that_it_hands_to_other_threads(body):
     x = jax.random.normal(jax.random.key(0), (768, 768))
     compiled = jax.jit(lambda x: jax.lax.fori_loop(0, 3, lambda _, x: body(x), x)).lower(x).compile()
-    events = traces.trace(lambda: compiled(x).block_until_ready(), Team().barrier)
+    events = traces.trace(lambda: compiled(x).block_until_ready(), ProcessGroup().barrier)
     lines = line_times(traces.seconds_by_operation(events), compiled.as_text(), is_this_file)
     starts = [event["ts"] for event in events if "hlo_op" in event.get("args", {})]
     (call,) = (event for event in events if event["name"] == "profiled call")
@@ -80,7 +80,7 @@ def test_a_gpus_events_are_joined_to_an_h100_program():
 
     mesh = mesh_of(h100_devices(2), x=2)
     compiled = compile_on(mesh, fn, (jax.ShapeDtypeStruct((64, 64), "float32"),), (P("x"),), P("x"))
-    program, (collective,) = parse_program(compiled.as_text()), collectives_of(compiled, mesh)
+    program, (collective,) = parse_module(compiled.as_text()), collectives_of(compiled, mesh)
     entry = program.computations[program.entry].instructions.values()
     fusion = next(each.name for each in entry if each.opcode == "fusion")
     start = next(each.name for each in entry if each.opcode.endswith("-start") or each.opcode == collective["kind"])

@@ -1,7 +1,7 @@
 """Algorithm and bus bandwidth, for a program that is nothing but one collective."""
 
 from pipeline.hlo.traffic import message_bytes
-from pipeline.model.records import Bandwidth, Record
+from pipeline.results.records import Bandwidth, Record
 
 
 def bandwidth(record: Record) -> Bandwidth | None:

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from pipeline.model.findings import FINDING_CODES
-from pipeline.model.records import Finding, Record
+from pipeline.results.codes import FINDING_CODES
+from pipeline.results.records import Finding, Record
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from pipeline.model.records import Collective, Finding, Record
+from pipeline.results.records import Collective, Finding, Record
 from pipeline.wording import format_bytes
 
 

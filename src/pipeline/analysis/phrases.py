@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from pipeline.analysis.selection import contender, grouped, nominal_size, parameters_of, settings
 from pipeline.analysis.statistics import Ratio
-from pipeline.model.records import Record
+from pipeline.results.records import Record
 from pipeline.wording import counted, listed
 
 TIMES = "\N{MULTIPLICATION SIGN}"

@@ -1,6 +1,6 @@
 """In what precision a point was checked, and how small an error that would have shown."""
 
-from pipeline.model.records import Record
+from pipeline.results.records import Record
 from pipeline.wording import listed
 
 

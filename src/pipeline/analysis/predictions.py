@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from pipeline.analysis.scaling import GAIN_PER_DOUBLING, families
 from pipeline.analysis.selection import grouped, work_of
-from pipeline.model.records import Predicted, Record, fits
+from pipeline.results.records import Predicted, Record, fits
 from pipeline.wording import format_amount
 
 # Closer times than this are a tie: it is the model's error on published training steps.

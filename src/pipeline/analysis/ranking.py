@@ -15,7 +15,7 @@ from pipeline.analysis.selection import (
     work_of,
 )
 from pipeline.analysis.statistics import ERROR_RATE, Ratio, has_interval, time_ratio
-from pipeline.model.records import Record
+from pipeline.results.records import Record
 
 Outcome = Literal["winner", "tie", "unopposed", "too few samples"]
 

@@ -16,7 +16,7 @@ from pipeline.analysis.selection import (
     time_of,
 )
 from pipeline.analysis.statistics import Ratio, unpaired_ratio
-from pipeline.model.records import Record
+from pipeline.results.records import Record
 
 # More devices pay while each doubling of their number gains at least this factor.
 GAIN_PER_DOUBLING = 1.2

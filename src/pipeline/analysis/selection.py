@@ -3,8 +3,8 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from pipeline.model.axes import PLAIN_AXES, Axes, Role, Value, spelt
-from pipeline.model.records import Record, Results, Time
+from pipeline.results.axes import PLAIN_AXES, Axes, Role, Value, spelt
+from pipeline.results.records import Record, Results, Time
 
 DEFAULT_MIN_DIFFERENCE = 0.05
 

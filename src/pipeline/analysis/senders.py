@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from pipeline.analysis.selection import grouped
-from pipeline.model.findings import PATTERNS
-from pipeline.model.records import Collective, Record, Traffic
+from pipeline.results.codes import PATTERNS
+from pipeline.results.records import Collective, Record, Traffic
 
 
 def traffic_by_line(

@@ -8,7 +8,7 @@ from pipeline.analysis import predictions
 from pipeline.analysis.ranking import Ranking, rankings
 from pipeline.analysis.selection import by_workload, contests, different_operations, eligible, never_wrong
 from pipeline.analysis.statistics import Ratio
-from pipeline.model.records import Record
+from pipeline.results.records import Record
 
 Outcome = Literal["fastest", "tied", "behind", "too few samples", "wrong elsewhere", "may win"]
 

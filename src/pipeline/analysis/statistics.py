@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pipeline.model.records import Time
+from pipeline.results.records import Time
 
 ERROR_RATE = 0.05
 # The extremes of five independent values miss their median one time in sixteen, so a 95% interval needs six.

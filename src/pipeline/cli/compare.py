@@ -10,8 +10,8 @@ from pipeline.analysis.comparison.changes import Kind
 from pipeline.analysis.phrases import point_name
 from pipeline.analysis.selection import grouped
 from pipeline.errors import UsageError
-from pipeline.model.findings import COLLECTIVE_KINDS, FINDING_CODES
-from pipeline.model.records import Results
+from pipeline.results.codes import COLLECTIVE_KINDS, FINDING_CODES
+from pipeline.results.records import Results
 from pipeline.wording import counted, printable, suggestion
 
 _HEADINGS: dict[Kind, str] = {

@@ -8,7 +8,7 @@ from pipeline.cli.terminal import command, say, shown
 from pipeline.launch.batches import batches_to_run
 from pipeline.launch.sbatch import sbatch_options
 from pipeline.launch.supervisor import NothingLaunchedError, Supervisor
-from pipeline.store.folder import SweepFolder
+from pipeline.results.folder import SweepFolder
 from pipeline.sweep import driving
 from pipeline.sweep.locks import is_driven
 from pipeline.sweep.publishing import Publisher, TrackingChoice

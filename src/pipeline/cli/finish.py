@@ -10,12 +10,12 @@ from pipeline.analysis.phrases import point_name
 from pipeline.analysis.selection import grouped
 from pipeline.cli import summary
 from pipeline.cli.terminal import command, say, shown
-from pipeline.model.records import Results, fits
-from pipeline.store.folder import SweepFolder
+from pipeline.frontends.workload.source import edited_files
+from pipeline.results.folder import SweepFolder
+from pipeline.results.records import Results, fits
 from pipeline.sweep.publishing import Publisher, TrackingChoice
 from pipeline.sweep.results import assemble
 from pipeline.wording import counted, listed
-from pipeline.workload.source import edited_files
 
 BAD_POINT, UNTRACKED, PENDING = 1, 3, 4
 

@@ -16,9 +16,9 @@ from pipeline.config.sections import NO_TRACKING, finding_codes, tracking_uri
 from pipeline.config.yaml_files import load_mapping
 from pipeline.errors import UsageError
 from pipeline.launch.supervisor import Supervisor
-from pipeline.model.records import Results
 from pipeline.resources import CONF
-from pipeline.store.folder import SweepFolder, read_results
+from pipeline.results.folder import SweepFolder, read_results
+from pipeline.results.records import Results
 from pipeline.sweep import driving
 from pipeline.sweep.amending import amended
 from pipeline.sweep.locks import is_driven

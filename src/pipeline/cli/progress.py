@@ -9,8 +9,8 @@ from rich.text import Text
 
 from pipeline.cli.terminal import console, say
 from pipeline.launch.supervisor import Progress, Supervisor
-from pipeline.model.axes import spelt
-from pipeline.store.launches import Launch
+from pipeline.results.axes import spelt
+from pipeline.results.launches import Launch
 from pipeline.wording import counted, printable
 
 _MOST_LINES = 20

@@ -9,8 +9,8 @@ from pipeline.cli import finish
 from pipeline.cli.terminal import say, shown
 from pipeline.config.compose import Composed
 from pipeline.errors import UsageError
-from pipeline.model.records import Record
-from pipeline.store.folder import SweepFolder
+from pipeline.results.folder import SweepFolder
+from pipeline.results.records import Record
 from pipeline.sweep.creation import create_sweep
 from pipeline.sweep.searching import Cell, cells_of, search_cell, settle
 from pipeline.wording import counted

@@ -11,9 +11,9 @@ from pipeline.analysis.selection import by_workload, contender, grouped
 from pipeline.analysis.verdict import sweep_caveats, verdict
 from pipeline.cli.table import STATUS_STYLES, show_rows, show_table
 from pipeline.cli.terminal import console, say, shown
-from pipeline.model.axes import Axes
-from pipeline.model.records import Record, Results
 from pipeline.report.details import details, featured, having
+from pipeline.results.axes import Axes
+from pipeline.results.records import Record, Results
 from pipeline.wording import counted, listed, printable
 
 _MOST_REASONS = 30

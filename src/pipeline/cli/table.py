@@ -22,9 +22,9 @@ from pipeline.analysis.selection import (
 )
 from pipeline.analysis.standings import standings
 from pipeline.cli.terminal import console, say
-from pipeline.model.axes import PLAIN_AXES, Axes, Role, spelt
-from pipeline.model.records import Record, Results
 from pipeline.report import cells
+from pipeline.results.axes import PLAIN_AXES, Axes, Role, spelt
+from pipeline.results.records import Record, Results
 from pipeline.wording import counted, format_seconds, listed, printable
 
 STATUS_STYLES = {"ok": "green", "wrong": "bold red", "failed": "bold red", "unchecked": "yellow", "pending": "yellow"}

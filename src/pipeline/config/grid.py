@@ -13,8 +13,8 @@ from pipeline.config.names import excludes, refuse_unknown_names
 from pipeline.config.quantities import LARGEST_COUNT, MAX_POINTS
 from pipeline.config.sections import ALL_STRATEGIES, PER_DEVICE, PER_NODE, Grid
 from pipeline.errors import UsageError
-from pipeline.model.axes import FAMILIES, Value
-from pipeline.model.points import Point, WorkloadInfo
+from pipeline.results.axes import FAMILIES, Value
+from pipeline.results.points import Point, WorkloadInfo
 from pipeline.wording import counted, listed
 
 T = TypeVar("T")

@@ -7,7 +7,7 @@ from typing import Any
 
 from pipeline.config import schema
 from pipeline.config.sections import Cluster, Config, Grid, Search, Timing, Tracking
-from pipeline.model.target import Target
+from pipeline.targets import Target
 from pipeline.wording import listed
 
 GROUPS = ("cluster", "target")

@@ -6,8 +6,8 @@ from pathlib import Path
 from pipeline.config.parameters import typed
 from pipeline.config.sections import ALL_STRATEGIES, Grid, workload_name
 from pipeline.errors import UsageError
-from pipeline.model.axes import Value
-from pipeline.model.points import PER_SHARD_STRATEGIES, WorkloadInfo
+from pipeline.results.axes import Value
+from pipeline.results.points import PER_SHARD_STRATEGIES, WorkloadInfo
 from pipeline.wording import listed, suggestion
 
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pipeline.config import schema
 from pipeline.config.quantities import parse_counts, parse_number, parse_range, refuse_thousands
 from pipeline.config.syntax import Quoted, as_typed, parse_value, split_pieces, split_words
-from pipeline.model.axes import Value
+from pipeline.results.axes import Value
 
 _WORDS: dict[str, Value] = {"true": True, "false": False, "null": None}
 _RANGE = re.compile(r"(range|geom)\s*\(", re.I)

@@ -12,9 +12,9 @@ from pipeline.config.quantities import parse_bytes, parse_count, parse_counts
 from pipeline.config.schema import key, one_of, optional, text
 from pipeline.config.syntax import as_typed, split_words
 from pipeline.errors import UsageError
-from pipeline.model.axes import FAMILIES, PLAIN_AXES, Value
-from pipeline.model.findings import COLLECTIVE_KINDS, FINDING_CODES
-from pipeline.model.target import Target, parse_target
+from pipeline.results.axes import FAMILIES, PLAIN_AXES, Value
+from pipeline.results.codes import COLLECTIVE_KINDS, FINDING_CODES
+from pipeline.targets import Target, parse_target
 from pipeline.wording import suggestion
 
 PER_NODE, PER_DEVICE = "per_node", "per_device"

@@ -8,22 +8,23 @@ from typing import Any
 import jax
 
 from pipeline.analysis.statistics import median_interval
-from pipeline.engine import recompiles, remedies, transfers
-from pipeline.engine.checking import check
-from pipeline.engine.locating import look_again
-from pipeline.engine.outputs import Output
-from pipeline.engine.pmap_program import build_program
-from pipeline.engine.problem import Problem
-from pipeline.engine.program import Program
-from pipeline.engine.reading import read_program
+from pipeline.engine import recompiles, transfers
 from pipeline.engine.timing import Stopwatch
-from pipeline.engine.trial import Trial
-from pipeline.model.location import LOCATING
-from pipeline.model.points import Point
-from pipeline.model.records import Record, Time, needed_bytes
+from pipeline.failures import NotApplicableError, PointError, first_line
+from pipeline.findings import fixes
+from pipeline.findings.reading import read_program
+from pipeline.frontends.workload.pmapped import build_program
+from pipeline.localize import look_again
+from pipeline.numerics.checking import check
+from pipeline.numerics.comparison import Trial
+from pipeline.numerics.problem import Problem
+from pipeline.program import meshes
+from pipeline.results.location import LOCATING
+from pipeline.results.points import Point
+from pipeline.results.records import Record, Time, needed_bytes
+from pipeline.runtime.executable import Executable
+from pipeline.runtime.outputs import Output
 from pipeline.wording import format_bytes
-from pipeline.workload import meshes
-from pipeline.workload.trouble import NotApplicableError, PointError, first_line
 
 Step = tuple[str, Callable[[], None]]  # the stage's name, as errors give it, and its work
 
@@ -34,12 +35,12 @@ _PLAINLY_SAVED = 1.25  # one device needs at least the inputs, so above this `no
 class Measurement:
     """Every rank calls the same methods in the same order."""
 
-    program: Program
+    program: Executable
     advises = True  # whether remedies are tried, which takes further compiles
 
     def __init__(self, point: Point, record: Record, problem: Problem, devices: Sequence[jax.Device]) -> None:
         self.point, self.record, self.problem, self._devices = point, record, problem, devices
-        self._team, self._stock = problem.team, problem.stock
+        self._ranks, self._input_cache = problem.ranks, problem.input_cache
         self._outputs: list[Output] = []
         self._checked: tuple[list[Output], Trial] | None = None
         self._start = time.monotonic()
@@ -108,7 +109,7 @@ class Measurement:
             self._note_unsharded()
 
     def _note_unsharded(self) -> None:
-        if self._team.leads and not self.problem.workload.unchecked:
+        if self._ranks.leads and not self.problem.workload.unchecked:
             kept, reference = self.problem.kept_answer, self.problem.reference
             needed = kept.unsharded_bytes if kept else reference.unsharded.compiled_bytes
             self.record["memory"]["unsharded_bytes"] = needed
@@ -117,19 +118,19 @@ class Measurement:
         """These compile side by side, and have all ended before anything is timed."""
         checked = not self.problem.workload.unchecked
         needs_reference = checked and not self.problem.has_kept_answer  # first: it may bring what makes the inputs
-        self._stock.prepare(self.program)
+        self._input_cache.prepare(self.program)
         if not checked:
             return
-        if needs_reference and self._team.leads:
+        if needs_reference and self._ranks.leads:
             self.problem.reference.prepare_inputs()
         self._note_unsharded()
-        self._stock.making_bytes(self.program)
+        self._input_cache.making_bytes(self.program)
         if needs_reference:
             self.problem.reference_load()
 
     def _require_room(self) -> None:
-        room = self._stock.room_bytes
-        needs = {"It": self._running_bytes, "Making its inputs": self._stock.making_bytes(self.program)}
+        room = self._input_cache.room_bytes
+        needs = {"It": self._running_bytes, "Making its inputs": self._input_cache.making_bytes(self.program)}
         for what, need in needs.items():
             if need > room:
                 self.record["memory"]["limit_bytes"] = room
@@ -139,9 +140,9 @@ class Measurement:
                 )
 
     def _place(self) -> None:
-        self._stock.make_room(self._stock.making_bytes(self.program) + self._running_bytes)
-        arguments = self._stock.arguments(self.program)
-        self._placement_s = max(self._team.all_gather(self._stock.placement_s(self.program)))
+        self._input_cache.make_room(self._input_cache.making_bytes(self.program) + self._running_bytes)
+        arguments = self._input_cache.arguments(self.program)
+        self._placement_s = max(self._ranks.all_gather(self._input_cache.placement_s(self.program)))
         if not self.program.compiles_without_inputs:
             self._compile(arguments)
 
@@ -153,12 +154,12 @@ class Measurement:
         with recompiles.watched(self.problem.workload.is_user_file) as compiles:
             observed = transfers.observe(lambda: results.append(self.program.run(arguments)), jax.local_device_count())
         self.record["recompiles"] = compiles
-        remedies.advise_on_recompiles(self.program, self.record)
-        self.record["transfers"] = max(self._team.all_gather(observed), key=lambda seen: len(seen or ()))
+        fixes.advise_on_recompiles(self.program, self.record)
+        self.record["transfers"] = max(self._ranks.all_gather(observed), key=lambda seen: len(seen or ()))
         self._outputs = self.program.outputs(results[0])
         mesh = self.program.mesh
         self.record["outputs"] = [meshes.describe(o.path, o.shape, o.dtype, o.sharding, mesh) for o in self._outputs]
-        self.record["memory"]["peak_bytes"] = allocator_peak(self._team.all_gather(_local_peaks()))
+        self.record["memory"]["peak_bytes"] = allocator_peak(self._ranks.all_gather(_local_peaks()))
 
     def _check(self) -> None:
         outputs, self._outputs = self._outputs, []
@@ -176,7 +177,7 @@ class Measurement:
     def stopwatch(self) -> Stopwatch:
         program = self.program
         return Stopwatch(
-            self.point, program.call, self._arguments, bool(self._strategy.donate), program.in_mesh, self._team
+            self.point, program.call, self._arguments, bool(self._strategy.donate), program.in_mesh, self._ranks
         )
 
     def time_alone(self) -> None:
@@ -204,27 +205,27 @@ class Measurement:
 
     @property
     def resident_bytes(self) -> dict[Hashable, int]:
-        return self._stock.resident_bytes(self.program)
+        return self._input_cache.resident_bytes(self.program)
 
     @property
     def passing_bytes(self) -> int:
         """What a device needs for a while, on top of what stays."""
-        return max(self._running_bytes, self._stock.making_bytes(self.program) - self.program.input_bytes)
+        return max(self._running_bytes, self._input_cache.making_bytes(self.program) - self.program.input_bytes)
 
     @property
     def _running_bytes(self) -> int:
         return needed_bytes(self.record) or self.program.input_bytes
 
     def _arguments(self) -> tuple[Any, ...]:
-        spare = sum(self.resident_bytes.values()) + self._running_bytes <= self._stock.room_bytes
-        return self._stock.for_call(self.program, spare=spare)
+        spare = sum(self.resident_bytes.values()) + self._running_bytes <= self._input_cache.room_bytes
+        return self._input_cache.for_call(self.program, spare=spare)
 
     def _compile(self, arguments: tuple[Any, ...]) -> None:
         self.program.compile(arguments)
         if reading := read_program(self.program, self.problem, self.record):
             self.program_text = reading.text
             if self.advises:
-                remedies.advise(reading, self.record)
+                fixes.advise(reading, self.record)
 
 
 def _local_peaks() -> list[int | None]:

@@ -10,12 +10,12 @@ from typing import Any
 
 from pipeline.engine import traces
 from pipeline.engine.measurement import Measurement
-from pipeline.engine.team import Team
 from pipeline.engine.traces import Event, Operation
 from pipeline.hlo.collectives import exchanges
-from pipeline.hlo.program import Instruction, parse_program
+from pipeline.hlo.module import Instruction, parse_module
 from pipeline.hlo.sources import Sources
-from pipeline.model.records import LineTime
+from pipeline.results.records import LineTime
+from pipeline.runtime.process_group import ProcessGroup
 
 _MOST_CALLS = 5
 _ENOUGH_S = 2.0
@@ -24,30 +24,30 @@ _TRACED_RANKS = 8  # in the file that is kept; the times are those of all ranks
 
 def profile(measurement: Measurement, arguments: Callable[[], tuple[Any, ...]]) -> bytes | None:
     """Every rank calls this. On rank 0 it fills the record's `profile`, and returns a trace for Perfetto."""
-    program, problem, team = measurement.program, measurement.problem, measurement.problem.team
+    program, problem, ranks = measurement.program, measurement.problem, measurement.problem.ranks
     calls: list[dict[Operation, float] | None] = []
     start = time.monotonic()
     while True:
         # A trace for each call keeps the restoring of donated inputs out of it.
-        events = traces.trace(functools.partial(program.run, arguments()), team.barrier)
-        calls.append(_mean_of_devices(events, team, len(program.devices)))
-        if team.broadcast(len(calls) == _MOST_CALLS or time.monotonic() - start > _ENOUGH_S):
+        events = traces.trace(functools.partial(program.run, arguments()), ranks.barrier)
+        calls.append(_mean_of_devices(events, ranks, len(program.devices)))
+        if ranks.broadcast(len(calls) == _MOST_CALLS or time.monotonic() - start > _ENOUGH_S):
             break
-    ranks = team.gather(traces.without_noise(events) if team.rank < _TRACED_RANKS else [])
-    if not team.leads:
+    by_rank = ranks.gather(traces.without_noise(events) if ranks.rank < _TRACED_RANKS else [])
+    if not ranks.leads:
         return None
     whole = [call for call in calls if call is not None]
     if whole and measurement.program_text:
         operations = dict.fromkeys(operation for call in whole for operation in call)
         medians = {each: statistics.median(call.get(each, 0.0) for call in whole) for each in operations}
         measurement.record["profile"] = line_times(medians, measurement.program_text, problem.workload.is_user_file)
-    return traces.joined(ranks[:_TRACED_RANKS])
+    return traces.joined(by_rank[:_TRACED_RANKS])
 
 
-def _mean_of_devices(events: list[Event], team: Team, devices: int) -> dict[Operation, float] | None:
+def _mean_of_devices(events: list[Event], ranks: ProcessGroup, devices: int) -> dict[Operation, float] | None:
     own = traces.seconds_by_operation(events)
     means: dict[Operation, float] = collections.defaultdict(float)
-    for rank in team.gather(None if own is None else list(own.items())):
+    for rank in ranks.gather(None if own is None else list(own.items())):
         if rank is None:
             return None
         for operation, seconds in rank:
@@ -75,7 +75,7 @@ class _Index:
     """A program's instructions, by the names that a trace gives them."""
 
     def __init__(self, text: str, is_user_file: Callable[[str], bool]) -> None:
-        self._program = parse_program(text)
+        self._program = parse_module(text)
         self._module = text.partition(",")[0].split()[1]
         self._sources, self._exchanges = Sources(self._program, is_user_file), exchanges(self._program)
         computations = self._program.computations.values()

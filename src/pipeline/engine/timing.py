@@ -11,8 +11,8 @@ from typing import Any
 import jax
 
 from pipeline.analysis.statistics import median_interval
-from pipeline.engine.team import Team
-from pipeline.model.points import Point
+from pipeline.results.points import Point
+from pipeline.runtime.process_group import ProcessGroup
 
 _ROUNDS = 10  # blocks are the independent observations, and an interval needs this many to be of use
 _FEWEST_ROUNDS = 6  # for calls so slow that the budget is spent sooner
@@ -34,7 +34,7 @@ class Stopwatch:
     arguments: Callable[[], tuple[Any, ...]]
     restores: bool  # whether every call needs new arguments
     context: Callable[[], AbstractContextManager[Any]]
-    team: Team
+    ranks: ProcessGroup
     samples_s: list[float] = field(default_factory=list)
     block_sizes: list[int] = field(default_factory=list)
     _call_s: float = math.inf
@@ -42,9 +42,9 @@ class Stopwatch:
     _out_of_time: bool = False
 
     def warm_up(self) -> None:
-        self._call_s = max(self.team.all_gather(self._calls(1)[0]))
+        self._call_s = max(self.ranks.all_gather(self._calls(1)[0]))
         if self._call_s < _COLD_MATTERS_BELOW_S:
-            self._call_s = max(self.team.all_gather(min(self._calls(3))))
+            self._call_s = max(self.ranks.all_gather(min(self._calls(3))))
 
     def time_block(self, remaining_s: float) -> None:
         start = time.perf_counter()
@@ -54,8 +54,8 @@ class Stopwatch:
         )
         own = self._calls(discarded + size)[discarded:]
         took = time.perf_counter() - start
-        samples, spent, short = zip(*self.team.all_gather((own, took, remaining_s < 3 * took)), strict=True)
-        self.samples_s += [max(ranks) for ranks in zip(*samples, strict=True)]  # a call ends when its last rank does
+        samples, spent, short = zip(*self.ranks.all_gather((own, took, remaining_s < 3 * took)), strict=True)
+        self.samples_s += [max(call) for call in zip(*samples, strict=True)]  # a call ends when its last rank does
         self.block_sizes.append(size)
         self._spent_s += max(spent)
         self._out_of_time = any(short)
@@ -92,7 +92,7 @@ class Stopwatch:
         try:
             for _ in range(count if self.restores else 1):
                 arguments = self.arguments()
-                self.team.barrier()  # or a rank's wait for another's restoring would count
+                self.ranks.barrier()  # or a rank's wait for another's restoring would count
                 with self.context():
                     for _ in range(1 if self.restores else count):
                         start = time.perf_counter()

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pipeline.model.records import Transfer
+from pipeline.results.records import Transfer
 
 _GUARDS = ("jax_transfer_guard_host_to_device", "jax_transfer_guard_device_to_device")
 _LINE = re.compile(r"(host|device)-to-device transfer: (.*)")

@@ -9,11 +9,11 @@ from typing import NamedTuple
 from pipeline.hlo.executions import count_executions
 from pipeline.hlo.flow import result_shapes
 from pipeline.hlo.groups import Groups, linked_groups, parse_groups, spanned_axes
-from pipeline.hlo.program import Computation, Instruction, Program, parse_program
+from pipeline.hlo.module import Computation, HloModule, Instruction, parse_module
 from pipeline.hlo.shapes import Array, arrays_in
 from pipeline.hlo.sources import Sources
 from pipeline.hlo.traffic import message_bytes, sent_bytes
-from pipeline.model.records import Collective
+from pipeline.results.records import Collective
 
 _REDUCING = {"all-reduce", "reduce-scatter"}
 _PAIRED = {"collective-permute", "send", "recv"}
@@ -30,11 +30,13 @@ def read_collectives(text: str, mesh_shape: Mapping[str, int], is_user_file: Cal
     `mesh_axes` are those along which the members of a group differ. A permute's group is the largest set of devices
     that its pairs connect.
     """
-    program = parse_program(text)
+    program = parse_module(text)
     return list(collectives_of(program, mesh_shape, Sources(program, is_user_file)).values())
 
 
-def collectives_of(program: Program, mesh_shape: Mapping[str, int], sources: Sources) -> dict[Instruction, Collective]:
+def collectives_of(
+    program: HloModule, mesh_shape: Mapping[str, int], sources: Sources
+) -> dict[Instruction, Collective]:
     found = list(_find(program))
     if not found:
         return {}
@@ -75,7 +77,7 @@ class Exchange(NamedTuple):
     groups: Groups | None  # one object for all that name their devices alike
 
 
-def exchanges(program: Program) -> dict[Instruction, Exchange]:
+def exchanges(program: HloModule) -> dict[Instruction, Exchange]:
     """The same collectives by instruction, with the devices that take part."""
     groups_of = functools.cache(lambda devices, numbering: _groups(devices, numbering, program))
     found = {}
@@ -91,7 +93,7 @@ def _total_bytes(arrays: list[Array]) -> int | None:
     return sum(sizes) if arrays and len(sizes) == len(arrays) else None
 
 
-def _find(program: Program) -> Iterator[tuple[Computation, Instruction]]:
+def _find(program: HloModule) -> Iterator[tuple[Computation, Instruction]]:
     found = [
         (computation, instruction)
         for computation in program.computations.values()
@@ -112,7 +114,7 @@ def _communicates(instruction: Instruction) -> bool:
     return _NAMES_DEVICES.search(instruction.bare_attributes) is not None
 
 
-def _computes_nothing_but(collective: Instruction, program: Program) -> bool:
+def _computes_nothing_but(collective: Instruction, program: HloModule) -> bool:
     reducers = {name for _, name in collective.callees}
     return all(
         instruction is collective or instruction.opcode in _PLUMBING or instruction.opcode.endswith(("-start", "-done"))
@@ -150,7 +152,7 @@ def _numbering(instruction: Instruction) -> str:
     return "replicas" if spans_partitions and kind in _REDUCING | {"all-gather"} else "devices"
 
 
-def _groups(devices: str, numbering: str, program: Program) -> Groups | None:
+def _groups(devices: str, numbering: str, program: HloModule) -> Groups | None:
     groups = parse_groups(devices)
     if groups is None:
         return None

@@ -4,7 +4,7 @@ import dataclasses
 import graphlib
 import re
 
-from pipeline.hlo.program import Instruction, Program
+from pipeline.hlo.module import HloModule, Instruction
 
 _TRIP_COUNT = re.compile(r'"known_trip_count":\s*\{\s*(?:"n":\s*"?(\d+)"?\s*)?\}')
 _CALLED_ONCE = {"call", "fusion", "async"}
@@ -16,7 +16,7 @@ class Executions:
     in_loop: bool
 
 
-def count_executions(program: Program) -> dict[str, Executions]:
+def count_executions(program: HloModule) -> dict[str, Executions]:
     """For each computation, the sum over the places that call it."""
     calls: dict[str, list[tuple[str, Instruction, str]]] = {name: [] for name in program.computations}
     for computation in program.computations.values():

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TypeAlias
 
-from pipeline.hlo.program import Computation, Instruction, Program, integer_field
+from pipeline.hlo.module import Computation, HloModule, Instruction, integer_field
 from pipeline.hlo.shapes import Array, arrays_in, tuple_elements
 
 # These only arrange the elements of their first operand. "carry", "exit" and "merge" are a loop's and a branch's.
@@ -112,7 +112,7 @@ def maker(value: Value) -> Value:
 
 class Flow:
     def __init__(
-        self, program: Program, parameters: Mapping[int, tuple[int, int]], collectives: Mapping[Instruction, int]
+        self, program: HloModule, parameters: Mapping[int, tuple[int, int]], collectives: Mapping[Instruction, int]
     ) -> None:
         """`parameters` gives each one's place among the inputs and its mesh axes; `collectives`, their mesh axes."""
         self._program, self._collectives = program, collectives

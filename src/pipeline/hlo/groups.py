@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from pipeline.hlo.program import split_top_level
+from pipeline.hlo.module import split_top_level
 
 Groups = list[list[int]]
 

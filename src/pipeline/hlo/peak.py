@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import TypeAlias
 
 from pipeline.hlo.flow import ELEMENTWISE, Flow, is_backward, is_forward, maker, op_name, result_shapes
-from pipeline.hlo.program import Computation, Instruction, Program, integer_field
+from pipeline.hlo.module import Computation, HloModule, Instruction, integer_field
 from pipeline.hlo.shapes import arrays_in, tuple_elements
 from pipeline.hlo.sources import Sources
 
@@ -39,7 +39,7 @@ class _Buffer:
 _Tree: TypeAlias = "_Buffer | list[_Tree]"
 
 
-def temporaries_at_peak(program: Program, flow: Flow, sources: Sources) -> list[Temporary]:
+def temporaries_at_peak(program: HloModule, flow: Flow, sources: Sources) -> list[Temporary]:
     lives = _Lives(program)
     for output in _leaves(lives.run(program.computations[program.entry], None)):
         output.bytes = 0
@@ -63,7 +63,7 @@ def temporaries_at_peak(program: Program, flow: Flow, sources: Sources) -> list[
 
 
 class _Lives:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: HloModule) -> None:
         self._program = program
         self.buffers: list[_Buffer] = []
         self.clock = 0

@@ -21,10 +21,10 @@ from pipeline.hlo.flow import (
     primitive,
     reached,
 )
-from pipeline.hlo.program import Instruction, Program
+from pipeline.hlo.module import HloModule, Instruction
 from pipeline.hlo.roles import Roles, is_float, union
 from pipeline.hlo.signature import Argument
-from pipeline.model.records import Collective
+from pipeline.results.records import Collective
 
 # How the names of JAX's own collectives begin. XLA's gathers may carry the name of one that they follow.
 _BY_HAND = {
@@ -48,7 +48,7 @@ class Purpose:
 class Purposes:
     def __init__(
         self,
-        program: Program,
+        program: HloModule,
         collectives: Mapping[Instruction, Collective],
         arguments: Sequence[Argument],
         mesh_shape: Mapping[str, int],

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import re
 
-from pipeline.hlo.program import split_top_level
+from pipeline.hlo.module import split_top_level
 
 _ARRAY = re.compile(r"(\w+)\[([^\]]*)\](\{[^}]*\})?")
 _COMMENT = re.compile(r"/\*.*?\*/")

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding
 
-from pipeline.hlo.program import Program
+from pipeline.hlo.module import HloModule
 
 _ALIAS = re.compile(r"\((\d+), \{[\d, ]*\}, (?:may|must)-alias\)")
 Layout = tuple[tuple[str, ...], ...]  # for each axis of an array, the mesh axes that split it
@@ -36,7 +36,7 @@ def layout_of(spec: jax.P, rank: int, mesh_shape: Mapping[str, int]) -> Layout:
     return tuple(tuple(a for a in axes if isinstance(a, str) and mesh_shape.get(a, 1) > 1) for axes in entries)
 
 
-def read_arguments(compiled: jax.stages.Compiled, program: Program, mesh_shape: Mapping[str, int]) -> list[Argument]:
+def read_arguments(compiled: jax.stages.Compiled, program: HloModule, mesh_shape: Mapping[str, int]) -> list[Argument]:
     """One for each leaf of the call's arguments."""
     infos = jax.tree.leaves(compiled.args_info)
     structure: Any = compiled.in_tree

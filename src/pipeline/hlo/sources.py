@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import PurePath
 
-from pipeline.hlo.program import Instruction, Program, integer_field, unquote
+from pipeline.hlo.module import HloModule, Instruction, integer_field, unquote
 
 _FRAME = re.compile(r"\bstack_frame_id=(\d+)")
 _Edges = dict[Instruction, list[Instruction]]
@@ -15,7 +15,7 @@ _Edges = dict[Instruction, list[Instruction]]
 class Sources:
     """Finds "loss.py:21" for the instructions of one program."""
 
-    def __init__(self, program: Program, is_user_file: Callable[[str], bool]) -> None:
+    def __init__(self, program: HloModule, is_user_file: Callable[[str], bool]) -> None:
         self._program = program
         self._by_frame = _user_lines(program.tables, is_user_file)
 
@@ -66,7 +66,7 @@ def _can_lend(instruction: Instruction) -> bool:
     return instruction.opcode not in ("constant", "copy", "bitcast") and not _is_implicit_gather(instruction)
 
 
-def _data_flow(program: Program) -> Iterator[tuple[Instruction, Instruction]]:
+def _data_flow(program: HloModule) -> Iterator[tuple[Instruction, Instruction]]:
     """(producer, consumer), through the insides of fusions, since a fusion has one line for the work of many."""
     for computation in program.computations.values():
         known = computation.instructions

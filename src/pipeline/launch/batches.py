@@ -4,9 +4,9 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 
-from pipeline.model.axes import Key, Role
-from pipeline.model.points import Point
-from pipeline.store.folder import Manifest
+from pipeline.results.axes import Key, Role
+from pipeline.results.folder import Manifest
+from pipeline.results.points import Point
 
 _COUNTS = ("devices", "processes")
 _MOST_COMPILERS = 8

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from pipeline.failures import about_xla
 from pipeline.launch import logs
-from pipeline.model.location import LOCATING, Location
-from pipeline.model.points import Point
-from pipeline.model.records import Failure
-from pipeline.store.folder import SweepFolder
-from pipeline.store.launches import IMPORT, START, STORAGE_EXIT, WAIT, Exit, Launch, Outcome, log_path, tail
+from pipeline.results.folder import SweepFolder
+from pipeline.results.launches import IMPORT, START, STORAGE_EXIT, WAIT, Exit, Launch, Outcome, log_path, tail
+from pipeline.results.location import LOCATING, Location
+from pipeline.results.points import Point
+from pipeline.results.records import FailureInfo
 from pipeline.wording import listed
-from pipeline.workload.trouble import about_xla
 
 _FATAL_LINE = re.compile(r"^F\d{4} [^\]]*\] (.*)")
 
@@ -33,9 +33,9 @@ class _Cause:
     status: Literal["failed", "skipped"] = "failed"
 
 
-def failure(folder: SweepFolder, stage: str, rank: int | None, log: Path, details: str | None = None) -> Failure:
+def failure(folder: SweepFolder, stage: str, rank: int | None, log: Path, details: str | None = None) -> FailureInfo:
     details = details or logs.excerpt(log)
-    return Failure(stage=stage, rank=rank, log=str(log.relative_to(folder.path)), traceback=details)
+    return FailureInfo(stage=stage, rank=rank, log=str(log.relative_to(folder.path)), traceback=details)
 
 
 def active_point(folder: SweepFolder, launch: Launch) -> tuple[Point, str] | None:

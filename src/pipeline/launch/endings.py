@@ -7,10 +7,10 @@ from typing import Literal
 from pipeline.launch import blame, logs
 from pipeline.launch.batches import Batch
 from pipeline.launch.jobs import Job, JobState
-from pipeline.model.points import Point
-from pipeline.model.records import Failure
-from pipeline.store.folder import SweepFolder
-from pipeline.store.launches import START, Launch, log_path, tail
+from pipeline.results.folder import SweepFolder
+from pipeline.results.launches import START, Launch, log_path, tail
+from pipeline.results.points import Point
+from pipeline.results.records import FailureInfo
 from pipeline.wording import counted
 
 _INTERRUPTIONS = {
@@ -33,7 +33,7 @@ class Stopped:
 @dataclass(frozen=True)
 class Failed:
     reason: str
-    failure: Failure
+    failure: FailureInfo
     point: Point | None = None  # None: the job could not start, so all of its points fail
 
 

@@ -14,11 +14,11 @@ from pipeline.config.sections import Cluster
 from pipeline.errors import UsageError
 from pipeline.launch import warm
 from pipeline.launch.sbatch import as_on_the_nodes
-from pipeline.model.axes import Value
-from pipeline.model.points import PER_SHARD_STRATEGIES, STANDARD_STRATEGIES, WorkloadInfo
-from pipeline.store.files import read_json, write_json
-from pipeline.store.launches import tail
-from pipeline.store.lulls import scratch
+from pipeline.results.axes import Value
+from pipeline.results.files import read_json, write_json
+from pipeline.results.launches import tail
+from pipeline.results.points import PER_SHARD_STRATEGIES, STANDARD_STRATEGIES, WorkloadInfo
+from pipeline.timing_lock import scratch
 
 
 def inspect_as_the_nodes_would(

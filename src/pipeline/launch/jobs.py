@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Literal, Protocol, TypedDict
 
 from pipeline.launch.batches import Batch
-from pipeline.store.files import names_in, write_json
-from pipeline.store.folder import Manifest
-from pipeline.store.validation import read_as
+from pipeline.results.files import names_in, write_json
+from pipeline.results.folder import Manifest
+from pipeline.results.validation import read_as
 
 
 class _Noted(TypedDict, total=False):

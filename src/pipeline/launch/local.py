@@ -14,9 +14,9 @@ import submitit
 from pipeline.launch import shepherd
 from pipeline.launch.batches import Batch, batches_of, jobs_at_once
 from pipeline.launch.jobs import Job, JobState, environment, submitted_environment
-from pipeline.store.folder import SweepFolder
-from pipeline.store.launches import Launch
-from pipeline.store.lulls import SCRATCH_VARIABLE, scratch
+from pipeline.results.folder import SweepFolder
+from pipeline.results.launches import Launch
+from pipeline.timing_lock import SCRATCH_VARIABLE, scratch
 
 _YEAR_MIN = 365 * 24 * 60  # each point has its own limit; submitit's default would end a batch after two minutes
 _SPAWN_S = 3.0  # by then submitit's controller has started every rank

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from pipeline.store.launches import tail
-from pipeline.workload.trouble import is_users
+from pipeline.failures import is_users
+from pipeline.results.launches import tail
 
 _HEADING = re.compile(r"rank \d+( of \d+ on |: )")  # a rank prints one as it starts, and one for each point
 _COMMENTARY = ("submitit INFO", "submitit WARNING", "srun: ", "[Gloo]", "Extension modules: ")

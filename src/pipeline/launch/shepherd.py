@@ -23,9 +23,9 @@ from pipeline import host_memory
 from pipeline.launch import blame, warm
 from pipeline.launch.batches import batches_of
 from pipeline.launch.jobs import environment, latest_number
-from pipeline.store.folder import SweepFolder
-from pipeline.store.launches import START, Exit, Launch, Outcome, log_path
-from pipeline.store.lulls import SCRATCH_VARIABLE
+from pipeline.results.folder import SweepFolder
+from pipeline.results.launches import START, Exit, Launch, Outcome, log_path
+from pipeline.timing_lock import SCRATCH_VARIABLE
 from pipeline.wording import format_bytes, listed
 
 _POLL_S = 0.1  # while a worker runs, whose timed calls a busier loop would disturb

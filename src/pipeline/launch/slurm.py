@@ -17,8 +17,8 @@ from pipeline.launch import partitions, sbatch, shepherd
 from pipeline.launch.batches import Batch
 from pipeline.launch.jobs import Job, JobState, RefusedError, environment, submitted_environment
 from pipeline.launch.slurm_tools import require_slurm, run_slurm
-from pipeline.store.folder import SweepFolder
-from pipeline.store.launches import Launch, log_path, tail
+from pipeline.results.folder import SweepFolder
+from pipeline.results.launches import Launch, log_path, tail
 
 _ENDED = frozenset(
     {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "PREEMPTED", "NODE_FAIL", "OUT_OF_MEMORY", "BOOT_FAIL", "DEADLINE"}

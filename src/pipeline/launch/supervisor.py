@@ -13,10 +13,10 @@ from pipeline.launch.batches import Batch, batches_of
 from pipeline.launch.jobs import Executor, Job, JobState, RefusedError, signals_held
 from pipeline.launch.local import LocalExecutor
 from pipeline.launch.slurm import SlurmExecutor
-from pipeline.model.axes import Role
-from pipeline.model.records import Failure
-from pipeline.store.folder import SweepFolder
-from pipeline.store.launches import IMPORT, START, Launch, log_path
+from pipeline.results.axes import Role
+from pipeline.results.folder import SweepFolder
+from pipeline.results.launches import IMPORT, START, Launch, log_path
+from pipeline.results.records import FailureInfo
 
 _START_MARGIN_S = 5  # so that a rank that waits for rank 0 can say so first
 _MOST_DOUBLINGS = 5  # of the pause after a full queue has refused a job
@@ -238,11 +238,11 @@ class Supervisor:
         log = f" Log: {_shown(ending.log)}" if ending.log and ending.log.exists() else ""
         return f"Job {job.id} ({progress.batch.name}) {ending.what}. {fate}{log}"
 
-    def _fail(self, progress: Progress, reason: str, failure: Failure | None = None) -> None:
+    def _fail(self, progress: Progress, reason: str, failure: FailureInfo | None = None) -> None:
         if not progress.left:
             return
         self._say(f"The batch for {_sized(progress.batch)} failed. {reason}")
-        failure = failure or Failure(stage=START, rank=None, log=None, traceback=None)
+        failure = failure or FailureInfo(stage=START, rank=None, log=None, traceback=None)
         done = self._folder.recorded_ids()
         for point in progress.batch.points:
             if point.id not in done:

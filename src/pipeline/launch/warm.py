@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import sendfds
 from pathlib import Path
 
-from pipeline.store.lulls import SCRATCH_VARIABLE, scratch
+from pipeline.timing_lock import SCRATCH_VARIABLE, scratch
 
 _SOCKET = "warm"
 _UNREAD_BY_IMPORTS = ("SUBMITIT_", SCRATCH_VARIABLE)

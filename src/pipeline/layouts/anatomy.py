@@ -8,15 +8,15 @@ import jax
 from jax.extend.core import ClosedJaxpr
 from jax.sharding import AbstractMesh, AxisType, PartitionSpec, use_abstract_mesh
 
+from pipeline.failures import ContractError
+from pipeline.frontends.statics import hide_in_models, taking_hidden
 from pipeline.layouts.classes import Classes, dimensions
 from pipeline.layouts.graph import Operation, Value, read_graph
 from pipeline.layouts.roles import state
 from pipeline.layouts.sites import Axes, Sites, Splits
+from pipeline.program.settings import settings_kept
+from pipeline.runtime.inputs import leaf_names
 from pipeline.wording import counted
-from pipeline.workload.inputs import leaf_names
-from pipeline.workload.settings import settings_kept
-from pipeline.workload.statics import hide_in_models, taking_hidden
-from pipeline.workload.trouble import ContractError
 
 
 class Anatomy:

@@ -10,7 +10,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from pipeline.layouts.factors import Rule, Shape, Work
 from pipeline.layouts.rules import rule_for
-from pipeline.workload.meshes import axes_of
+from pipeline.program.meshes import axes_of
 
 Path = tuple[int, ...]  # an equation's id, after those of the equations around it: one jaxpr may be called twice
 

@@ -15,8 +15,8 @@ from pipeline.layouts import graph
 from pipeline.layouts.anatomy import Anatomy, Specs, replacing_mesh
 from pipeline.layouts.factors import Work
 from pipeline.layouts.graph import Operation, Path
-from pipeline.workload.moving import Moved, Unplaced
-from pipeline.workload.replay import Value, bind, equations
+from pipeline.program.remesh import Moved, Unplaced
+from pipeline.program.replay import Value, bind, equations
 
 _FREE = PartitionSpec.UNCONSTRAINED
 _TRACED_APART = ("remat2", "scan", "while", "cond")

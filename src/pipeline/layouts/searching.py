@@ -8,18 +8,18 @@ from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
-from pipeline.hlo.targets import kernels_shared
+from pipeline.failures import NotApplicableError
 from pipeline.layouts.candidates import Candidate, Candidates
 from pipeline.layouts.estimate import Estimator
 from pipeline.layouts.layout import Layout, named, sentence
 from pipeline.layouts.shortlist import Shortlist
 from pipeline.layouts.speeds import Speeds, sending_s
 from pipeline.layouts.trials import Planned, Trials
-from pipeline.model.axes import Axes
-from pipeline.model.records import FoundLayout, Record, fits, needed_bytes
+from pipeline.program.meshes import build_mesh
+from pipeline.program.offline import kernels_shared
+from pipeline.results.axes import Axes
+from pipeline.results.records import FoundLayout, Record, fits, needed_bytes
 from pipeline.wording import counted, format_bytes, format_seconds
-from pipeline.workload.meshes import build_mesh
-from pipeline.workload.trouble import NotApplicableError
 
 AT_ONCE = 2  # compiles in a round. It is the same on every machine, since each round's results choose the next.
 _FEWEST_SPARE, _MOST_SPARE = 3, 7  # compiles beyond those that are kept: more for a program that compiles quickly

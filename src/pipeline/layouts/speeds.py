@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.hlo.costs import Group, Rates, collective_seconds
-from pipeline.model.target import Target
+from pipeline.cost import Group, Rates, collective_seconds
+from pipeline.targets import Target
 
 KINDS = GATHER, EXCHANGE, SCATTER, REDUCE, SHIFT = range(5)
 _NAMES = ("all-gather", "all-to-all", "reduce-scatter", "all-reduce", "collective-permute")

@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 import jax
 
 from pipeline.engine.measurement import Measurement
-from pipeline.engine.problem import Problem
-from pipeline.hlo.targets import is_absent, tracing_for
+from pipeline.failures import describe_error
 from pipeline.layouts.anatomy import Anatomy, Traces, abstract_mesh
 from pipeline.layouts.layout import Layout
-from pipeline.model.points import Point
-from pipeline.model.records import Record
-from pipeline.workload.meshes import build_mesh
-from pipeline.workload.trouble import describe_error
+from pipeline.numerics.problem import Problem
+from pipeline.program.meshes import build_mesh
+from pipeline.program.offline import is_absent, tracing_for
+from pipeline.results.points import Point
+from pipeline.results.records import Record
 
 _UNSPLIT_STAGE = "compiling for one device"  # it would double the cost, and says nothing of a layout
 
@@ -80,9 +80,9 @@ def plan(problem: Problem, point: Point, devices: Sequence[jax.Device]) -> Plann
             if stage != _UNSPLIT_STAGE:
                 step()
         except Exception as error:
-            trouble = describe_error(error, stage, 0)
-            record["status"], record["reason"] = trouble.status, trouble.reason
-            if trouble.status == "failed":
-                record["failure"] = {"stage": stage, "rank": 0, "log": None, "traceback": trouble.traceback}
+            failure = describe_error(error, stage, 0)
+            record["status"], record["reason"] = failure.status, failure.reason
+            if failure.status == "failed":
+                record["failure"] = {"stage": stage, "rank": 0, "log": None, "traceback": failure.traceback}
             break
     return Planned(record, measurement.program_text)

@@ -11,12 +11,12 @@ import jax
 from jax.sharding import Mesh
 
 from pipeline import resources
+from pipeline.frontends.workload.building import as_module_names, build_of
+from pipeline.frontends.workload.contract import mesh_of, read_names
+from pipeline.frontends.workload.source import import_beside
 from pipeline.layouts.anatomy import Traces
 from pipeline.layouts.layout import Layout
-from pipeline.workload.building import as_module_names, build_of
-from pipeline.workload.contract import mesh_of, read_names
-from pipeline.workload.meshes import build_mesh
-from pipeline.workload.source import import_beside
+from pipeline.program.meshes import build_mesh
 
 _KEPT = ("make_inputs", "fn", "reference", "work", "IN_SPECS", "OUT_SPECS", "DONATE", "TOLERANCE", "EXPECTED")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pipeline import resources
 from pipeline.layouts.searching import Found
-from pipeline.model.points import Point, WorkloadInfo
+from pipeline.results.points import Point, WorkloadInfo
 from pipeline.wording import counted, format_bytes, format_seconds, printable
 
 _WIDTH = 120

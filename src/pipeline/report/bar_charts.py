@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from pipeline.analysis.selection import contender, grouped
-from pipeline.model.findings import COLLECTIVE_KINDS
-from pipeline.model.records import Collective, Record
 from pipeline.report import marks
 from pipeline.report.colours import Style
 from pipeline.report.shapes import Bar, Bars, Chart, Mark
+from pipeline.results.codes import COLLECTIVE_KINDS
+from pipeline.results.records import Collective, Record
 from pipeline.wording import counted, format_bytes, format_seconds
 
 MOST_BARS = 24

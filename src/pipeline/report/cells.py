@@ -6,8 +6,8 @@ from typing import Literal
 from pipeline.analysis.phrases import factor, percent
 from pipeline.analysis.predictions import is_bound
 from pipeline.analysis.standings import Standing
-from pipeline.model.axes import PLAIN_AXES, Axes, Value
-from pipeline.model.records import Record, fits, needed_bytes, sent_bytes
+from pipeline.results.axes import PLAIN_AXES, Axes, Value
+from pipeline.results.records import Record, fits, needed_bytes, sent_bytes
 from pipeline.wording import format_amount, format_bytes, format_rate, format_seconds
 
 

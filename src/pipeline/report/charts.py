@@ -16,13 +16,13 @@ from pipeline.analysis.selection import (
     on_virtual_devices,
     seconds_of,
 )
-from pipeline.model.records import Record, needed_bytes
 from pipeline.report import marks
 from pipeline.report.bar_charts import BarCharts
 from pipeline.report.cells import throughput_in, work_units
 from pipeline.report.colours import Style
 from pipeline.report.details import usable
 from pipeline.report.shapes import Chart, Curve, Guide, Lines, Mark, Panel
+from pipeline.results.records import Record, needed_bytes
 from pipeline.wording import counted, format_bytes
 
 MOST_PANELS = 4

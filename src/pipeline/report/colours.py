@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pipeline.analysis.selection import by_workload
-from pipeline.model.records import Record, Results
+from pipeline.results.records import Record, Results
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from pipeline.analysis.digest import DistinctFinding
 from pipeline.analysis.phrases import percent, some
 from pipeline.analysis.selection import by_parameters, contender, grouped, seconds_of, work_of
 from pipeline.analysis.senders import meaning
-from pipeline.model.records import LineTime, Record, fits, needed_bytes, sent_bytes
+from pipeline.results.records import LineTime, Record, fits, needed_bytes, sent_bytes
 from pipeline.wording import counted, format_bytes, format_seconds
 
 _NO_LINE = "(no line)"
@@ -94,11 +94,11 @@ def _traffic(point: Record) -> Table:
 
 
 def _memory(point: Record) -> Table:
-    holdings = point["memory"]["at_peak"] or []
-    total = max(needed_bytes(point) or 0, sum(holding["bytes"] for holding in holdings), 1)
+    memory_breakdown = point["memory"]["at_peak"] or []
+    total = max(needed_bytes(point) or 0, sum(holding["bytes"] for holding in memory_breakdown), 1)
     rows = [
         [h["name"], format_bytes(h["bytes"]), _share(h["bytes"] / total), h["what"], h["source"] or ""]
-        for h in holdings
+        for h in memory_breakdown
     ]
     return Table("memory", "Memory at the peak", ["holds", "bytes", "share", "what", "line"], rows)
 

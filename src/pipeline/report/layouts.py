@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from pipeline.analysis.phrases import TIMES, on_devices, some, with_parameters
 from pipeline.analysis.selection import contender, grouped
-from pipeline.model.records import Leaf, Record, needed_bytes
+from pipeline.results.records import ArrayInfo, Record, needed_bytes
 from pipeline.wording import counted, format_bytes, listed
 
 MOST_ARRAYS = 12
@@ -91,7 +91,7 @@ def mesh_picture(mesh: dict[str, int]) -> Picture | None:
     return Picture(f" {TIMES} ".join(mesh), _dimensions(list(mesh.values())), "devices", placement, tiles)
 
 
-def _side(title: str, leaves: list[Leaf], mesh: dict[str, int]) -> Side:
+def _side(title: str, leaves: list[ArrayInfo], mesh: dict[str, int]) -> Side:
     groups = list(grouped(leaves, lambda a: repr((a["shape"], a["dtype"], a["spec"], a["shard_shape"]))).values())
     groups.sort(key=lambda group: -group[0]["bytes"] * len(group))
     if len(groups) > MOST_ARRAYS:
@@ -102,7 +102,7 @@ def _side(title: str, leaves: list[Leaf], mesh: dict[str, int]) -> Side:
     return Side(title, pictures, sum(map(len, groups[MOST_ARRAYS:])))
 
 
-def picture(alike: list[Leaf], mesh: dict[str, int]) -> Picture:
+def picture(alike: list[ArrayInfo], mesh: dict[str, int]) -> Picture:
     leaf = alike[0]
     shape, content = _dimensions(leaf["shape"]) or "scalar", f"{leaf['dtype']}, {format_bytes(leaf['bytes'])}"
     splitters = _splitters(leaf, mesh)
@@ -133,7 +133,7 @@ def _dimensions(shape: list[int]) -> str:
     return f" {TIMES} ".join(f"{length:,}" for length in shape)
 
 
-def _splitters(leaf: Leaf, mesh: dict[str, int]) -> list[list[str]] | None:
+def _splitters(leaf: ArrayInfo, mesh: dict[str, int]) -> list[list[str]] | None:
     """For each axis of the array, the mesh axes that split it; None where the layout has no name on the mesh."""
     if leaf["spec"] is None or not mesh:
         return None
@@ -166,7 +166,7 @@ def _holders(mesh: dict[str, int], splitters: list[list[str]] | None, tile: dict
     return f"{devices[0]}, {devices[1]}{_GAP}"
 
 
-def _placement(leaf: Leaf, parts: list[int], splitters: list[list[str]] | None, devices: int) -> str:
+def _placement(leaf: ArrayInfo, parts: list[int], splitters: list[list[str]] | None, devices: int) -> str:
     splits = [
         f"axis {axis} in {count:,} parts" + (f" over {', '.join(splitters[axis])}" if splitters else "")
         for axis, count in enumerate(parts)

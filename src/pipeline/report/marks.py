@@ -2,8 +2,8 @@
 
 from pipeline.analysis.predictions import is_bound
 from pipeline.analysis.selection import seconds_of
-from pipeline.model.records import Record, fits, needed_bytes
 from pipeline.report.shapes import Mark
+from pipeline.results.records import Record, fits, needed_bytes
 
 
 def status(point: Record) -> str:

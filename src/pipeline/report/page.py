@@ -15,7 +15,6 @@ from pipeline.analysis.digest import distinct_findings
 from pipeline.analysis.phrases import place_name, some
 from pipeline.analysis.selection import by_workload, contender, device_kinds, grouped, min_difference
 from pipeline.analysis.verdict import sweep_caveats, verdict
-from pipeline.model.records import Record, Results, fits
 from pipeline.report.charts import workload_charts
 from pipeline.report.colours import Style, point_styles
 from pipeline.report.details import Table, details, explained, having
@@ -24,7 +23,8 @@ from pipeline.report.layouts import MOST_LAYOUTS, Layout, layouts
 from pipeline.report.provenance import config_text, provenance
 from pipeline.report.rows import Listing, listing
 from pipeline.report.shapes import Chart
-from pipeline.store.files import names_in, write_atomically
+from pipeline.results.files import names_in, write_atomically
+from pipeline.results.records import Record, Results, fits
 from pipeline.wording import counted, printable
 
 MOST_CHARTED_WORKLOADS = 16

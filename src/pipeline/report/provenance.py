@@ -6,8 +6,8 @@ from typing import Any
 
 from pipeline.analysis.phrases import some
 from pipeline.analysis.selection import device_kinds, on_virtual_devices
-from pipeline.model.records import Results
 from pipeline.privacy import public_config, public_sweep
+from pipeline.results.records import Results
 from pipeline.wording import counted, format_bytes
 
 

@@ -9,9 +9,9 @@ from pipeline.analysis.predictions import GpuHours
 from pipeline.analysis.scaling import scaling_series
 from pipeline.analysis.selection import by_parameters, contests, device_kinds, entrants
 from pipeline.analysis.standings import Standing, standings
-from pipeline.model.records import Record, fits
 from pipeline.report import cells
 from pipeline.report.details import cost, usable
+from pipeline.results.records import Record, fits
 from pipeline.wording import format_seconds
 
 Describe = Callable[[Record], str | None]

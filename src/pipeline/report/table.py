@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from pipeline.analysis.predictions import is_bound
-from pipeline.model.axes import spelt
-from pipeline.model.records import Record, Results, sent_bytes
 from pipeline.report.cells import family_axes, finding_codes, fits_text, mesh_text
+from pipeline.results.axes import spelt
+from pipeline.results.records import Record, Results, sent_bytes
 from pipeline.wording import printable
 
 Value = str | int | float | None

@@ -7,7 +7,7 @@ from pipeline.config import schema
 from pipeline.config.sections import Cluster
 from pipeline.config.settings import DEFAULT, parse_override
 from pipeline.errors import UsageError
-from pipeline.store.folder import SweepFolder
+from pipeline.results.folder import SweepFolder
 
 # These decide what the points are and what they measure.
 _FIXED = ("kind", "platform", "gpus_per_node")

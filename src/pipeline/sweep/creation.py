@@ -20,10 +20,10 @@ from pipeline.launch import hardware
 from pipeline.launch.inspection import inspect_as_the_nodes_would
 from pipeline.launch.sbatch import named_cluster
 from pipeline.launch.xla_flags import refuse_bad_flags
-from pipeline.model.axes import file_safe
-from pipeline.model.records import SweepInfo
-from pipeline.model.target import require_compiler
-from pipeline.store.folder import Manifest, SweepFolder
+from pipeline.results.axes import file_safe
+from pipeline.results.folder import Manifest, SweepFolder
+from pipeline.results.records import SweepInfo
+from pipeline.targets import require_compiler
 from pipeline.tracking import absolute_uri
 
 Verb = Literal["run", "plan"]

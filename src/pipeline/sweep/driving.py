@@ -14,7 +14,7 @@ from filelock import SoftFileLease
 from pipeline.config.sections import Cluster
 from pipeline.errors import UsageError
 from pipeline.launch.supervisor import Progress, Supervisor
-from pipeline.store.folder import SweepFolder
+from pipeline.results.folder import SweepFolder
 from pipeline.sweep.locks import if_free, is_driven, supervision_lease
 from pipeline.sweep.publishing import TrackingChoice
 

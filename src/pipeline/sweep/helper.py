@@ -17,9 +17,9 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import BinaryIO
 
+from pipeline import timing_lock
 from pipeline.provenance import cpu_count
-from pipeline.store import lulls
-from pipeline.store.files import read_json
+from pipeline.results.files import read_json
 
 EXPLAINED_EXIT = 3  # the last line of output is a whole sentence
 _MOST_DRAWING = 4  # processes
@@ -53,7 +53,9 @@ def _ready_to_log(kind: str, lull: BinaryIO | None) -> Callable[..., None]:
     from pipeline.tracking import TrackingError, log_sweep, preload
 
     preload(
-        sql="sqlite" in kind, new_database=kind == "new-sqlite", between=lambda: lulls.give_way(lull) if lull else None
+        sql="sqlite" in kind,
+        new_database=kind == "new-sqlite",
+        between=lambda: timing_lock.give_way(lull) if lull else None,
     )
 
     def log(folder: Path, uri: str, experiment: str) -> None:

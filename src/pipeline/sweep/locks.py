@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import SoftFileLease, Timeout
 
-from pipeline.store.folder import SweepFolder
+from pipeline.results.folder import SweepFolder
 
 # A holder on another machine counts as dead after this long without a heartbeat. One on this machine does at once.
 LEASE_S = 30.0

@@ -10,10 +10,10 @@ import tempfile
 from dataclasses import dataclass
 from typing import BinaryIO, Self
 
+from pipeline import timing_lock
 from pipeline.config.sections import NO_TRACKING
-from pipeline.model.records import Results
-from pipeline.store import lulls
-from pipeline.store.folder import SweepFolder
+from pipeline.results.folder import SweepFolder
+from pipeline.results.records import Results
 from pipeline.sweep.helper import EXPLAINED_EXIT
 from pipeline.sweep.locks import views_lease
 from pipeline.sweep.results import assemble, write_tables
@@ -54,7 +54,7 @@ class Publisher(contextlib.ExitStack):
 
     def _load(self, view: str, kind: str) -> None:
         """Not now, if calls are being timed or something else is loading."""
-        if view not in self._helpers and (lull := lulls.lull()):
+        if view not in self._helpers and (lull := timing_lock.lull()):
             with lull:
                 self._helpers[view] = self.enter_context(_Helper(kind, lull))
 

@@ -4,13 +4,13 @@ import functools
 from pathlib import Path
 
 from pipeline.analysis.bandwidth import bandwidth
-from pipeline.analysis.findings import diagnose
 from pipeline.analysis.selection import device_kinds
-from pipeline.model.records import FORMAT, Results
+from pipeline.findings import diagnose
 from pipeline.privacy import public_sweep
 from pipeline.report.table import results_csv
-from pipeline.store.files import write_atomically, write_json
-from pipeline.store.folder import SweepFolder
+from pipeline.results.files import write_atomically, write_json
+from pipeline.results.folder import SweepFolder
+from pipeline.results.records import FORMAT, Results
 
 
 def assemble(folder: SweepFolder) -> Results:

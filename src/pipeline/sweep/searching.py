@@ -12,11 +12,11 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 
 from pipeline.errors import UsageError
-from pipeline.model.points import Point
-from pipeline.store.files import write_json
-from pipeline.store.folder import Manifest, SweepFolder
-from pipeline.store.launches import tail
-from pipeline.store.searches import LAYOUTS, Request, found_point
+from pipeline.results.files import write_json
+from pipeline.results.folder import Manifest, SweepFolder
+from pipeline.results.launches import tail
+from pipeline.results.points import Point
+from pipeline.results.searches import LAYOUTS, Request, found_point
 
 _NO_LAYOUTS = ("single", "explicit", "pmap", "pmap_unplaced")  # strategies that say nothing more than the others
 _ATTEMPTS = 3

@@ -11,9 +11,9 @@ from pipeline.analysis.phrases import Grid
 from pipeline.analysis.predictions import GpuHours
 from pipeline.analysis.scaling import Family, Step, families, scaling_series
 from pipeline.analysis.selection import by_workload, eligible, grouped, on_virtual_devices, parameters_of
-from pipeline.model.axes import Axes, Role
-from pipeline.model.records import Record, Results, needed_bytes, sent_bytes
 from pipeline.report.colours import point_styles
+from pipeline.results.axes import Axes, Role
+from pipeline.results.records import Record, Results, needed_bytes, sent_bytes
 from pipeline.tracking import markdown
 from pipeline.tracking.runs import (
     COLOUR,

@@ -7,7 +7,7 @@ from urllib.parse import unquote, urlsplit
 
 from filelock import FileLock
 
-from pipeline.store.files import write_atomically
+from pipeline.results.files import write_atomically
 from pipeline.tracking import internals
 
 

@@ -1,9 +1,9 @@
 """What a point's run says in words."""
 
 from pipeline.analysis.precision import checked_in
-from pipeline.model.records import Record, fits, needed_bytes
 from pipeline.report.cells import predicted_text, utilisation_text
 from pipeline.report.details import details
+from pipeline.results.records import Record, fits, needed_bytes
 from pipeline.tracking import markdown
 from pipeline.wording import format_bytes
 

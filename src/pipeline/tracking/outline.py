@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from pipeline.analysis.selection import on_virtual_devices
-from pipeline.model.records import Results
+from pipeline.results.records import Results
 from pipeline.tracking.curves import Charts, Curves
 from pipeline.tracking.runs import KIND, NOTE, PROBLEM, WantedRun, fitted
 

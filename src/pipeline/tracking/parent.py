@@ -8,8 +8,8 @@ from pathlib import Path
 import yaml
 
 from pipeline.analysis.verdict import sweep_caveats, verdict
-from pipeline.model.records import Results
 from pipeline.privacy import public_config, without_passwords
+from pipeline.results.records import Results
 from pipeline.tracking import markdown
 from pipeline.tracking.outline import Outline
 from pipeline.tracking.point_runs import problem_of

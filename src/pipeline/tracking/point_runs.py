@@ -7,11 +7,11 @@ from pathlib import Path
 
 from pipeline.analysis.selection import by_workload, contests, min_difference, varying
 from pipeline.analysis.standings import Standing, standings
-from pipeline.model.axes import Axes, Role
-from pipeline.model.records import Record, Results, fits, needed_bytes, sent_bytes
 from pipeline.report import cells
 from pipeline.report.colours import point_styles
 from pipeline.report.details import cost, usable
+from pipeline.results.axes import Axes, Role
+from pipeline.results.records import Record, Results, fits, needed_bytes, sent_bytes
 from pipeline.tracking.descriptions import point_description, shortfall
 from pipeline.tracking.runs import (
     COLOUR,

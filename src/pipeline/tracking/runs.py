@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from pipeline.model.axes import PLAIN_AXES, Axes, Role, Value, spelt
-from pipeline.model.records import Record
+from pipeline.results.axes import PLAIN_AXES, Axes, Role, Value, spelt
+from pipeline.results.records import Record
 from pipeline.wording import printable
 
 KIND = "kind"

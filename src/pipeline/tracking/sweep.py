@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from pipeline.model.records import Results
+from pipeline.results.records import Results
 from pipeline.tracking.curves import scaling_curves
 from pipeline.tracking.experiments import open_experiment
 from pipeline.tracking.outline import outline_of

@@ -11,11 +11,11 @@ import threading
 import traceback
 from pathlib import Path
 
-from pipeline.store.folder import SweepFolder
-from pipeline.store.launches import START, STORAGE_EXIT, Launch, log_path
+from pipeline.failures import PointError, describe_error
+from pipeline.results.folder import SweepFolder
+from pipeline.results.launches import START, STORAGE_EXIT, Launch, log_path
+from pipeline.worker.linked_group import RankLostError, assemble
 from pipeline.worker.steps import Steps, leave
-from pipeline.worker.team import RankLostError, assemble
-from pipeline.workload.trouble import PointError, describe_error
 
 # So that a rank that waits for another can say which, before its own watchdog ends it.
 _WATCHDOG_MARGIN_S = 10
@@ -30,7 +30,7 @@ def main(sweep: Path, launch: Launch, job: str, rank: int, local_rank: int) -> N
     try:
         # Imported here, under the watchdog, so that a broken installation is reported like any failure to start.
         gc.disable()
-        from pipeline.hlo.targets import kernels_shared
+        from pipeline.program.offline import kernels_shared
         from pipeline.worker import startup
         from pipeline.worker.batch import BatchRunner
 
@@ -41,8 +41,8 @@ def main(sweep: Path, launch: Launch, job: str, rank: int, local_rank: int) -> N
             site = startup.start_for_plan(manifest, points, job)
         else:
             address = startup.own_address(points[0].nodes, cluster.interface)
-            steps.team = assemble(launch, rank, points[0].processes, address, cluster.startup_timeout_s)
-            site = startup.start_for_run(manifest, points[0], steps.team, local_rank, address, job)
+            steps.ranks = assemble(launch, rank, points[0].processes, address, cluster.startup_timeout_s)
+            site = startup.start_for_run(manifest, points[0], steps.ranks, local_rank, address, job)
     except Exception as error:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise
@@ -56,7 +56,7 @@ def main(sweep: Path, launch: Launch, job: str, rank: int, local_rank: int) -> N
     try:
         with kernels_shared() if manifest.planning else contextlib.nullcontext():
             BatchRunner(folder, site, steps, log_of).run(points)
-        steps.team.barrier()
+        steps.ranks.barrier()
     except RankLostError as error:
         steps.abandon_waiting(error)
 

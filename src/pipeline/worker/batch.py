@@ -12,41 +12,43 @@ from typing import TypeVar
 
 import jax
 
+from pipeline import timing_lock
 from pipeline.analysis.selection import grouped
-from pipeline.engine.kept import Shelf
 from pipeline.engine.measurement import Measurement, Step
-from pipeline.engine.problem import Problem
 from pipeline.engine.profiling import profile
-from pipeline.engine.site import Site
-from pipeline.engine.stock import Stock
 from pipeline.engine.timing import Stopwatch
-from pipeline.model.axes import Role
-from pipeline.model.location import LOCATING
-from pipeline.model.points import Point
-from pipeline.model.records import Record
-from pipeline.store import lulls
-from pipeline.store.folder import SweepFolder
-from pipeline.store.launches import IMPORT
+from pipeline.failures import PointEndedError
+from pipeline.frontends.workload.building import read_workload
+from pipeline.frontends.workload.source import FrozenSource
+from pipeline.numerics.problem import Problem
+from pipeline.numerics.reference_cache import ReferenceCache
+from pipeline.program.settings import settings_kept
+from pipeline.results.axes import Role
+from pipeline.results.folder import SweepFolder
+from pipeline.results.launches import IMPORT
+from pipeline.results.location import LOCATING
+from pipeline.results.points import Point
+from pipeline.results.records import Record
+from pipeline.runtime.environment import DeviceEnvironment
+from pipeline.runtime.input_cache import InputCache
 from pipeline.worker import startup
 from pipeline.worker.steps import Steps
-from pipeline.workload.building import read_workload
-from pipeline.workload.settings import settings_kept
-from pipeline.workload.source import FrozenSource
-from pipeline.workload.trouble import PointEndedError
 
 T = TypeVar("T")
 _SIZES_CACHED = 50  # JAX keeps what it compiled for each, and a process has only so many memory maps
 
 
 class BatchRunner:
-    def __init__(self, folder: SweepFolder, site: Site, steps: Steps, log_of: Callable[[int], str]) -> None:
+    def __init__(
+        self, folder: SweepFolder, site: DeviceEnvironment, steps: Steps, log_of: Callable[[int], str]
+    ) -> None:
         self._folder, self._site, self._steps, self._log_of = folder, site, steps, log_of
-        self._manifest, self._team = folder.manifest, steps.team
+        self._manifest, self._ranks = folder.manifest, steps.ranks
         self._answers_of_other_jobs: set[str] = set()
         self._has_built = False
 
     def run(self, points: Sequence[Point]) -> None:
-        if points and self._team.leads and not self._manifest.planning:
+        if points and self._ranks.leads and not self._manifest.planning:
             others = (p for p in self._manifest.points if not p.skipped and p.batch != points[0].batch)
             self._answers_of_other_jobs = set(map(_answer_name, others))
         for name in dict.fromkeys(point.workload for point in points):
@@ -71,13 +73,13 @@ class BatchRunner:
             gc.freeze()
         self._has_built = True
         info, site = self._manifest.workloads[points[0].workload], self._site
-        device = site.devices[0] if self._team.leads else jax.local_devices()[0]
+        device = site.devices[0] if self._ranks.leads else jax.local_devices()[0]
         build = functools.partial(read_workload, module, source.is_user_file, points[0].arguments, device)
         if (workload := self._shared_step(points, "building", build)) is None:
             return
         for done, same_size in enumerate(grouped(points, lambda point: point.size).values(), 1):
             with settings_kept():
-                problem = Problem(workload, info, same_size[0].size, site, self._team, Stock(site.room_bytes()))
+                problem = Problem(workload, info, same_size[0].size, site, self._ranks, InputCache(site.room_bytes()))
                 (self._plan if self._manifest.planning else self._measure)(problem, same_size)
             del problem
             if done % _SIZES_CACHED == 0:
@@ -108,16 +110,16 @@ class BatchRunner:
             measurement = Measurement(point, self._blank(point), problem, self._site.devices)
             if self._take(measurement, *measurement.steps_to_check()):
                 checked.append(measurement)
-        for group in _groups_that_fit(checked, problem.stock.room_bytes):
-            problem.stock.keep_only({key for m in group for key in (m.program, *m.resident_bytes)})
-            with lulls.quiet() if self._team.leads else contextlib.nullcontext():
+        for group in _groups_that_fit(checked, problem.input_cache.room_bytes):
+            problem.input_cache.keep_only({key for m in group for key in (m.program, *m.resident_bytes)})
+            with timing_lock.quiet() if self._ranks.leads else contextlib.nullcontext():
                 self._time_in_turns(group)
 
-    def _shelf_for(self, point: Point) -> Shelf | None:
+    def _shelf_for(self, point: Point) -> ReferenceCache | None:
         name = _answer_name(point)
         if name not in self._answers_of_other_jobs:
             return None
-        return Shelf(self._folder.read_answer(name), functools.partial(self._folder.write_answer, name))
+        return ReferenceCache(self._folder.read_answer(name), functools.partial(self._folder.write_answer, name))
 
     def _time_in_turns(self, group: list[Measurement]) -> None:
         turn_group = f"{self._site.environment['job']}:{group[0].point.id}"
@@ -163,22 +165,22 @@ class BatchRunner:
         return record
 
     def _write_ended(self, record: Record, ended: PointEndedError) -> None:
-        trouble = ended.trouble
-        record["status"], record["reason"] = trouble.status, trouble.reason
-        if trouble.status == "failed":
-            log = self._log_of(trouble.rank)
+        failure = ended.failure
+        record["status"], record["reason"] = failure.status, failure.reason
+        if failure.status == "failed":
+            log = self._log_of(failure.rank)
             record["failure"] = {
-                "stage": trouble.stage,
-                "rank": trouble.rank,
+                "stage": failure.stage,
+                "rank": failure.rank,
                 "log": log,
-                "traceback": trouble.traceback,
+                "traceback": failure.traceback,
             }
-        if self._team.leads:
+        if self._ranks.leads:
             self._folder.write_record(record)
 
     def _write(self, measurement: Measurement) -> None:
         self._write_program(measurement)
-        if self._team.leads:
+        if self._ranks.leads:
             self._folder.write_record(measurement.record)
 
     def _write_program(self, measurement: Measurement) -> None:

@@ -16,18 +16,18 @@ from typing import Any
 
 import jax
 
-from pipeline.model.axes import Value
-from pipeline.model.points import PER_SHARD_STRATEGIES, WorkloadInfo
-from pipeline.store.files import read_json, write_json
+from pipeline.failures import ContractError, raised
+from pipeline.frontends.workload.building import parameters_of, read_workload
+from pipeline.frontends.workload.contract import Strategy, Workload
+from pipeline.frontends.workload.source import FrozenSource
+from pipeline.program import meshes
+from pipeline.program.settings import settings_kept
+from pipeline.results.axes import Value
+from pipeline.results.files import read_json, write_json
+from pipeline.results.points import PER_SHARD_STRATEGIES, WorkloadInfo
+from pipeline.runtime.inputs import Inputs, spec_name
 from pipeline.wording import counted
 from pipeline.worker.steps import leave
-from pipeline.workload import meshes
-from pipeline.workload.building import parameters_of, read_workload
-from pipeline.workload.contract import Strategy, Workload
-from pipeline.workload.inputs import Inputs, spec_name
-from pipeline.workload.settings import settings_kept
-from pipeline.workload.source import FrozenSource
-from pipeline.workload.trouble import ContractError, raised
 
 # Sizes up to this are taken to be harmless to build. For larger ones, the memory is extrapolated from small ones.
 _HARMLESS_SIZE = 256

@@ -19,20 +19,20 @@ from pathlib import Path
 
 import jax
 
-from pipeline.engine.problem import Problem
-from pipeline.engine.stock import Stock
-from pipeline.engine.team import Team
+from pipeline.failures import describe_error
+from pipeline.frontends.workload.building import read_workload
+from pipeline.frontends.workload.source import FrozenSource
 from pipeline.layouts.searching import Search
 from pipeline.layouts.trials import Planned, Trials, plan
 from pipeline.layouts.writing import layouts_text
-from pipeline.model.points import Point
-from pipeline.store.files import read_json, write_atomically
-from pipeline.store.folder import SweepFolder
-from pipeline.store.searches import Request, found_point
+from pipeline.numerics.problem import Problem
+from pipeline.results.files import read_json, write_atomically
+from pipeline.results.folder import SweepFolder
+from pipeline.results.points import Point
+from pipeline.results.searches import Request, found_point
+from pipeline.runtime.input_cache import InputCache
+from pipeline.runtime.process_group import ProcessGroup
 from pipeline.worker import startup
-from pipeline.workload.building import read_workload
-from pipeline.workload.source import FrozenSource
-from pipeline.workload.trouble import describe_error
 
 _MOST_GROWTH, _MOST_VIRTUAL_DEVICES = 16, 2048  # CPU devices cannot be added once a larger count turns out to be needed
 
@@ -97,7 +97,7 @@ class _Cell:
         jax.config.update("jax_enable_x64", self._info.x64)
         source = FrozenSource(Path(self._info.path), self._folder.source / point.workload)
         workload = read_workload(source.load(), source.is_user_file, point.arguments, site.devices[0])
-        return Problem(workload, self._info, point.size, site, Team(), Stock(site.room_bytes()))
+        return Problem(workload, self._info, point.size, site, ProcessGroup(), InputCache(site.room_bytes()))
 
     def _devices(self, count: int) -> list[jax.Device]:
         point = replace(self._point, devices=count, nodes=-(-count * self._point.nodes // self._point.devices))
@@ -117,12 +117,12 @@ class _Cell:
 
     def _fail(self, error: Exception) -> None:
         """The function cannot be traced, so it has no layout: its own points end alike."""
-        trouble = describe_error(error, "tracing", 0)
+        failure = describe_error(error, "tracing", 0)
         own = [point for point in self._folder.manifest.points if point.id in self._request["own"]]
         for point in (found_point(self._point, 1), *own):
-            record = point.record(trouble.status, self._folder.manifest.platform, trouble.reason)
-            if trouble.status == "failed":
-                record["failure"] = {"stage": trouble.stage, "rank": 0, "log": None, "traceback": trouble.traceback}
+            record = point.record(failure.status, self._folder.manifest.platform, failure.reason)
+            if failure.status == "failed":
+                record["failure"] = {"stage": failure.stage, "rank": 0, "log": None, "traceback": failure.traceback}
             self._folder.write_record(record)
 
     @property

@@ -10,13 +10,13 @@ import psutil
 
 from pipeline import host_memory, private_jax, provenance
 from pipeline.drivers import why_no_gpu
-from pipeline.engine.site import Site, environment
-from pipeline.engine.team import Team
-from pipeline.hlo.targets import target_devices
-from pipeline.model.points import Point
-from pipeline.store.folder import Manifest
+from pipeline.failures import PointError
+from pipeline.program.offline import target_devices
+from pipeline.results.folder import Manifest
+from pipeline.results.points import Point
+from pipeline.runtime.environment import DeviceEnvironment, environment
+from pipeline.runtime.process_group import ProcessGroup
 from pipeline.wording import counted
-from pipeline.workload.trouble import PointError
 
 _LOOPBACK = "127.0.0.1"
 
@@ -32,13 +32,13 @@ def own_address(nodes: int, interface: str | None) -> str:
     return addresses[0]
 
 
-def start_for_plan(manifest: Manifest, points: list[Point], job: str) -> Site:
+def start_for_plan(manifest: Manifest, points: list[Point], job: str) -> DeviceEnvironment:
     target, most = manifest.config.target, max(point.devices for point in points)
     _configure(cpu_devices=most if target.platform == "cpu" else 1)
     place = environment(target.name, [socket.gethostname()], job, virtual=target.platform == "cpu")
     limit = manifest.config.device_memory or target.limit_bytes
     devices = jax.devices() if target.platform == "cpu" else target_devices(target, 1)
-    return Site(devices, limit, host_memory.available_bytes(), 1, 1, place, target)
+    return DeviceEnvironment(devices, limit, host_memory.available_bytes(), 1, 1, place, target)
 
 
 def devices_for_plan(manifest: Manifest, point: Point) -> list[jax.Device]:
@@ -48,7 +48,9 @@ def devices_for_plan(manifest: Manifest, point: Point) -> list[jax.Device]:
     return target_devices(manifest.config.target, point.devices, per_node)
 
 
-def start_for_run(manifest: Manifest, point: Point, team: Team, local_rank: int, address: str, job: str) -> Site:
+def start_for_run(
+    manifest: Manifest, point: Point, ranks: ProcessGroup, local_rank: int, address: str, job: str
+) -> DeviceEnvironment:
     on_gpu = manifest.platform == "gpu"
     mine = point.devices // point.processes
     _configure(cpu_devices=1 if on_gpu else mine)
@@ -57,27 +59,27 @@ def start_for_run(manifest: Manifest, point: Point, team: Team, local_rank: int,
     first = 0 if len(visible) == mine else local_rank * mine  # a site may show each task only its own
     card_numbers = list(range(first, first + mine))
     jax.config.update("jax_cuda_visible_devices", ",".join(map(str, card_numbers)))
-    print(f"rank {team.rank} of {team.size} on {socket.gethostname()}: {manifest.platform} devices {card_numbers}")
-    if not on_gpu and team.size > 1 and mine > 1:
+    print(f"rank {ranks.rank} of {ranks.size} on {socket.gethostname()}: {manifest.platform} devices {card_numbers}")
+    if not on_gpu and ranks.size > 1 and mine > 1:
         # XLA's CPU runtime has one thread for each core or device. Calls that wait for a place in its queue can take
         # them all, and leave none for the collective that they are waiting behind.
         os.environ.setdefault("PJRT_NPROC", str(max(provenance.cpu_count(), 2 * mine)))
-    if team.size > 1:
-        _join(team, address, card_numbers, manifest.config.cluster.startup_timeout_s)
+    if ranks.size > 1:
+        _join(ranks, address, card_numbers, manifest.config.cluster.startup_timeout_s)
     local = _local_devices(mine, on_gpu)
 
     limit = manifest.config.device_memory or (local[0].memory_stats() or {}).get("bytes_limit")
     hosts, limits, free = zip(
-        *team.all_gather((socket.gethostname(), limit, host_memory.available_bytes())), strict=True
+        *ranks.all_gather((socket.gethostname(), limit, host_memory.available_bytes())), strict=True
     )
     kind = local[0].device_kind if on_gpu else provenance.cpu_model()
-    return Site(
+    return DeviceEnvironment(
         devices=sorted(jax.devices(), key=lambda device: (device.process_index, device.id)),
         limit_bytes=None if limit is None else min(limits),
         host_bytes=min(free),
         devices_per_host=point.devices // point.nodes,
         processes_per_host=point.processes // point.nodes,
-        environment=team.broadcast(environment(kind, list(dict.fromkeys(hosts)), job, virtual=not on_gpu)),
+        environment=ranks.broadcast(environment(kind, list(dict.fromkeys(hosts)), job, virtual=not on_gpu)),
     )
 
 
@@ -89,21 +91,21 @@ def _configure(cpu_devices: int) -> None:
     jax.config.update("jax_enable_preemption_service", False)
 
 
-def _join(team: Team, address: str, card_numbers: list[int], timeout_s: float) -> None:
+def _join(ranks: ProcessGroup, address: str, card_numbers: list[int], timeout_s: float) -> None:
     with socket.socket() as reservation:
-        if team.leads:
+        if ranks.leads:
             # Two coordinators can bind one port without an error, and their jobs then mix. While this socket holds
             # the port, no other job is given it, and JAX's coordinator can still share it.
             reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
             reservation.bind((address, 0))
-        coordinator = team.broadcast(f"{address}:{reservation.getsockname()[1]}")
+        coordinator = ranks.broadcast(f"{address}:{reservation.getsockname()[1]}")
         _bypass_proxy(coordinator.rpartition(":")[0])
         private_jax.bind_cpu_collectives_to(address)
         jax.distributed.initialize(
             coordinator_address=coordinator,
             coordinator_bind_address=coordinator,
-            num_processes=team.size,
-            process_id=team.rank,
+            num_processes=ranks.size,
+            process_id=ranks.rank,
             local_device_ids=card_numbers,
             cluster_detection_method="deactivate",  # detection can query cloud metadata addresses
             initialization_timeout=max(1, int(timeout_s)),

@@ -8,11 +8,11 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import NoReturn, TypeVar
 
-from pipeline.model.points import Point
-from pipeline.model.records import Record
-from pipeline.store.launches import WAIT, Fault, Launch
-from pipeline.worker.team import LinkedTeam, RankLostError
-from pipeline.workload.trouble import PointEndedError, Trouble, describe_error
+from pipeline.failures import Failure, PointEndedError, describe_error
+from pipeline.results.launches import WAIT, Fault, Launch
+from pipeline.results.points import Point
+from pipeline.results.records import Record
+from pipeline.worker.linked_group import LinkedGroup, RankLostError
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ _WAITING_MARGIN_S = 2.0
 
 class Steps:
     def __init__(self, launch: Launch, rank: int) -> None:
-        self.team = LinkedTeam()
+        self.ranks = LinkedGroup()
         self._launch, self._rank = launch, rank
         self._stacks = launch.stack_path(rank).open("w")
         self._spent_s: dict[str, float] = defaultdict(float)
@@ -42,15 +42,15 @@ class Steps:
         if point.id != self._point_id and not stage == self._stage == "timing":  # there, points take quick turns
             print(f"rank {self._rank}: {point}")
         self._point_id, self._stage = point.id, stage
-        if self.team.leads:
+        if self.ranks.leads:
             self._launch.announce({"point": point.id, "stage": stage})
-        self.team.barrier()
+        self.ranks.barrier()
         try:
             return self._run_watched(point, stage, step)
         except PointEndedError as ended:
             self._stage = None
             # A program that failed while it ran can leave a GPU unusable, or the ranks' collectives out of step.
-            self._tainted = "JaxRuntimeError" in (ended.trouble.traceback or "") and not stage.startswith("compiling")
+            self._tainted = "JaxRuntimeError" in (ended.failure.traceback or "") and not stage.startswith("compiling")
             raise
 
     def _run_watched(self, point: Point, stage: str, step: Callable[[], T]) -> T:
@@ -58,34 +58,34 @@ class Steps:
         self.watch(self.remaining_s(point))
         try:
             result = step()
-            if self.team.size > 1:
+            if self.ranks.size > 1:
                 self.watch(self.remaining_s(point) - (time.monotonic() - start) + _WAITING_MARGIN_S)
-                self.team.barrier()
+                self.ranks.barrier()
         except (PointEndedError, RankLostError):
             raise
         except (Exception, SystemExit) as error:
-            self._share(describe_error(error, stage, self._rank, several=self.team.size > 1))
+            self._share(describe_error(error, stage, self._rank, several=self.ranks.size > 1))
         finally:
             faulthandler.cancel_dump_traceback_later()
             self._spent_s[point.id] += time.monotonic() - start
         return result
 
     def keep_verdict(self, record: Record) -> None:
-        if self.team.leads:
+        if self.ranks.leads:
             self._launch.keep_verdict(record)
 
     def watch(self, seconds: float) -> None:
         """End the process after that long. This is a thread in C, which needs neither the GIL nor a signal handler."""
         faulthandler.dump_traceback_later(max(seconds, 0.001), file=self._stacks, exit=True)
 
-    def abandon(self, trouble: Trouble, *, secondary: bool) -> NoReturn:
+    def abandon(self, failure: Failure, *, secondary: bool) -> NoReturn:
         fault = Fault(
-            time=trouble.time,
+            time=failure.time,
             point=self._point_id,
-            stage=trouble.stage,
-            status=trouble.status,
-            reason=trouble.reason,
-            traceback=trouble.traceback,
+            stage=failure.stage,
+            status=failure.status,
+            reason=failure.reason,
+            traceback=failure.traceback,
             secondary=secondary,
         )
         self._launch.write_fault(self._rank, fault)
@@ -95,19 +95,19 @@ class Steps:
         self.abandon(describe_error(error, WAIT, self._rank, several=True), secondary=True)
 
     def _leave_for_fresh_start(self) -> NoReturn:
-        if self.team.leads:
+        if self.ranks.leads:
             self._launch.ask_for_fresh_start()
-        self.team.barrier()
+        self.ranks.barrier()
         leave(0)
 
-    def _share(self, trouble: Trouble) -> NoReturn:
-        print(trouble.traceback or trouble.reason, file=sys.stderr, flush=True)
+    def _share(self, failure: Failure) -> NoReturn:
+        print(failure.traceback or failure.reason, file=sys.stderr, flush=True)
         try:
-            self.team.share(trouble, None if trouble.status == "skipped" else _PATIENCE_S)
+            self.ranks.share(failure, None if failure.status == "skipped" else _PATIENCE_S)
         except RankLostError:
-            self.abandon(trouble, secondary=True)
+            self.abandon(failure, secondary=True)
         except TimeoutError:
-            self.abandon(trouble, secondary=False)
+            self.abandon(failure, secondary=False)
         raise AssertionError("sharing a trouble always raises")
 
 

@@ -11,8 +11,8 @@ from pipeline.analysis.comparison.values import compare_values
 from pipeline.analysis.phrases import point_name
 from pipeline.analysis.selection import min_difference
 from pipeline.errors import UsageError
-from pipeline.model.axes import Axes
-from pipeline.model.records import Results
+from pipeline.results.axes import Axes
+from pipeline.results.records import Results
 from pipeline.wording import counted, printable
 
 __all__ = ["Change", "Comparison", "Difference", "compare"]

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
-from pipeline.model.records import Record
+from pipeline.results.records import Record
 
 Kind = Literal[
     "wrong",

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pipeline.analysis.comparison.changes import Change
 from pipeline.analysis.selection import grouped
-from pipeline.model.records import Collective, Record
+from pipeline.results.records import Collective, Record
 from pipeline.wording import counted, listed
 
 _MOST_SHAPES = 3

@@ -8,7 +8,7 @@ from pipeline.analysis.comparison.collectives import new_collectives
 from pipeline.analysis.phrases import factor, interval
 from pipeline.analysis.selection import time_of
 from pipeline.analysis.statistics import has_interval, unpaired_ratio
-from pipeline.model.records import Collective, Record, Transfer, needed_bytes
+from pipeline.results.records import Collective, Record, Transfer, needed_bytes
 from pipeline.wording import counted, format_bytes, format_seconds
 
 # Byte counts have no noise, but move a little with padding and the compiler's version.

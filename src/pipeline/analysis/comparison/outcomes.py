@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from pipeline.analysis.comparison.changes import Change, Kind
 from pipeline.analysis.selection import grouped
-from pipeline.model.records import Finding, Record, fits, needed_bytes
+from pipeline.results.records import Finding, Record, fits, needed_bytes
 from pipeline.wording import format_bytes
 
 _BROKEN: dict[str, Kind] = {"wrong": "wrong", "failed": "failed"}

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from pipeline.analysis.comparison.changes import Difference
-from pipeline.model.records import Record, SweepInfo
+from pipeline.results.records import Record, SweepInfo
 
 
 def setup_differences(old: SweepInfo, new: SweepInfo, pairs: Sequence[tuple[Record, Record]]) -> list[Difference]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from pipeline.model.records import Fingerprint, Fingerprints, Leaf, Record
+from pipeline.results.records import ArrayInfo, Fingerprint, Fingerprints, Record
 from pipeline.wording import listed
 
 # Beyond this part of an output, its rounding hides any change.
@@ -43,7 +43,7 @@ def compare_values(old: Record, new: Record) -> Values:
     return Values(changed=_some([_described(a, b, types.get(b["path"], "")) for a, b in moved], "; "))
 
 
-def _structure_changes(old: list[Leaf] | None, new: list[Leaf] | None) -> Iterator[str]:
+def _structure_changes(old: list[ArrayInfo] | None, new: list[ArrayInfo] | None) -> Iterator[str]:
     if old is None or new is None:
         return
     before, after = ({leaf["path"]: f"{leaf['dtype']}{leaf['shape']}" for leaf in side} for side in (old, new))

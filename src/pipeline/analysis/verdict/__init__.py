@@ -18,7 +18,7 @@ from pipeline.analysis.verdict.parameters import per_parameters
 from pipeline.analysis.verdict.plans import measured_links_sentences, plan_sentences
 from pipeline.analysis.verdict.throughput import throughput_sentences
 from pipeline.analysis.verdict.winners import ranking_sentences
-from pipeline.model.records import Record, Results
+from pipeline.results.records import Record, Results
 from pipeline.wording import printable
 
 __all__ = ["sweep_caveats", "verdict"]

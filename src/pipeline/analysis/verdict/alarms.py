@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pipeline.analysis.phrases import Grid, some
 from pipeline.analysis.selection import cell_of, contender, grouped
 from pipeline.analysis.verdict.parameters import per_parameters
-from pipeline.model.findings import FINDING_CODES
-from pipeline.model.records import Finding, Record
+from pipeline.results.codes import FINDING_CODES
+from pipeline.results.records import Finding, Record
 from pipeline.wording import counted
 
 _GRAVE = ("not_finite", "wont_fit", "recompiles", "state_replicated", "gathers_saved", "full_gather")

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from pipeline.analysis.phrases import on_devices
 from pipeline.analysis.selection import eligible, grouped, settings
-from pipeline.model.axes import Axes, Role
-from pipeline.model.records import Bandwidth, Record
+from pipeline.results.axes import Axes, Role
+from pipeline.results.records import Bandwidth, Record
 from pipeline.wording import format_bytes, format_rate
 
 Measured = tuple[Record, Bandwidth]

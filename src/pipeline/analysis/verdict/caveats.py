@@ -17,8 +17,8 @@ from pipeline.analysis.selection import (
     varying,
 )
 from pipeline.analysis.statistics import has_interval, unsteadiness
-from pipeline.model.axes import Axes, Role
-from pipeline.model.records import Record
+from pipeline.results.axes import Axes, Role
+from pipeline.results.records import Record
 from pipeline.wording import counted
 
 # A machine is noisy when most of a workload's points are more unsteady than this.

@@ -15,7 +15,7 @@ from pipeline.analysis.selection import (
     time_of,
 )
 from pipeline.analysis.statistics import has_interval
-from pipeline.model.records import Record
+from pipeline.results.records import Record
 from pipeline.wording import counted, format_seconds, listed
 
 _MOST_CHOICES = 3

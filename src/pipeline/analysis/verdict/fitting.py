@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pipeline.analysis.phrases import Grid, capitalised, on_devices, some
 from pipeline.analysis.selection import contender, grouped
-from pipeline.model.records import Record, fits, needed_bytes
+from pipeline.results.records import Record, fits, needed_bytes
 from pipeline.wording import counted, format_bytes
 
 _MOST_SENTENCES = 10

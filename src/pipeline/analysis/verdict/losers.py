@@ -6,7 +6,7 @@ from pipeline.analysis.phrases import Grid, factor_range, interval, some
 from pipeline.analysis.ranking import Ranking, Rival
 from pipeline.analysis.selection import conditions_of, contender, eligible, grouped, time_of
 from pipeline.analysis.statistics import time_ratio
-from pipeline.model.records import Record
+from pipeline.results.records import Record
 
 _MOST_NAMED = 3
 

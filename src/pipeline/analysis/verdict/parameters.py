@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from pipeline.analysis.selection import by_parameters
-from pipeline.model.records import Record
+from pipeline.results.records import Record
 from pipeline.wording import counted
 
 _MOST_SETS = 4

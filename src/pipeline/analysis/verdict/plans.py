@@ -17,8 +17,8 @@ from pipeline.analysis.predictions import (
 from pipeline.analysis.selection import by_parameters, contender, contests, different_operations, entrants, work_of
 from pipeline.analysis.verdict.fitting import fitting_sentences
 from pipeline.analysis.verdict.parameters import per_parameters
-from pipeline.model.findings import COLLECTIVE_KINDS
-from pipeline.model.records import Limit, Record, Results
+from pipeline.results.codes import COLLECTIVE_KINDS
+from pipeline.results.records import Limit, Record, Results
 from pipeline.wording import counted, format_seconds, format_throughput
 
 _MOST_CONTESTS = 3

@@ -6,7 +6,7 @@ from pipeline.analysis.phrases import factor, gap, interval, on_devices, some
 from pipeline.analysis.ranking import Ranking, rank
 from pipeline.analysis.selection import by_parameters, contests, eligible, entrants
 from pipeline.analysis.statistics import MIN_BLOCKS
-from pipeline.model.records import Record
+from pipeline.results.records import Record
 from pipeline.wording import format_throughput
 
 _MOST_CONTESTS = 3

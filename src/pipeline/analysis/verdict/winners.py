@@ -8,7 +8,7 @@ from pipeline.analysis.ranking import Ranking, rankings
 from pipeline.analysis.selection import cell_of, contender, eligible, grouped, time_of
 from pipeline.analysis.statistics import MIN_BLOCKS, has_interval
 from pipeline.analysis.verdict.losers import loser_sentences
-from pipeline.model.records import Record
+from pipeline.results.records import Record
 from pipeline.wording import format_seconds
 
 _MOST_CHOICES = 3

@@ -18,7 +18,7 @@ from pipeline.launch.sbatch import named_cluster
 from pipeline.launch.slurm_tools import require_slurm
 from pipeline.launch.supervisor import Supervisor
 from pipeline.privacy import without_passwords
-from pipeline.store.folder import SweepFolder
+from pipeline.results.folder import SweepFolder
 from pipeline.sweep import driving
 from pipeline.sweep.creation import create_sweep
 from pipeline.sweep.doctor import job, scheduler

@@ -6,11 +6,11 @@ from typing import TypedDict
 
 from pipeline.drivers import OLDEST_DRIVER
 from pipeline.errors import UsageError
-from pipeline.model.records import Record
-from pipeline.model.target import builtin_target
-from pipeline.store.folder import SweepFolder
-from pipeline.store.validation import read_as
+from pipeline.results.folder import SweepFolder
+from pipeline.results.records import Record
+from pipeline.results.validation import read_as
 from pipeline.sweep.doctor.lines import Line
+from pipeline.targets import builtin_target
 from pipeline.wording import counted, format_bytes, format_rate, listed
 
 NOTES = "ranks"

@@ -1,0 +1,143 @@
+"""Changes to the sharding constraints inside a function, which are tried on a replay of it."""
+
+import ast
+import collections
+import math
+from collections.abc import Callable, Iterator, Mapping
+
+import jax
+from jax.extend import core
+
+from pipeline.findings.fixes.calls import call_of
+from pipeline.findings.fixes.operands import layout_before
+from pipeline.findings.fixes.spelling import as_spec, spelt
+from pipeline.findings.fixes.trials import Change
+from pipeline.findings.reading import Reading
+from pipeline.hlo.purposes import Purpose
+from pipeline.hlo.signature import Layout, layout_of
+from pipeline.program.equations import CONSTRAINTS, Equation, shape_of
+from pipeline.program.replay import Replay, Value, bind
+from pipeline.results.records import Edit
+
+_FUNCTIONS = ("with_sharding_constraint", "reshard")
+_FUNCTION_OF: dict[str, Callable[..., Value]] = {
+    "sharding_constraint": jax.lax.with_sharding_constraint,
+    "reshard": jax.sharding.reshard,
+}
+_MOST_LAYOUTS = 2000  # on the way from one to another
+
+
+class _Rewriting(Replay):
+    def __init__(self, rewrite: Callable[[core.JaxprEqn, list[Value]], Value | None]) -> None:
+        self._rewrite = rewrite
+
+    def primitive(self, eqn: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
+        result = self._rewrite(eqn, inputs)
+        return bind(eqn, inputs) if result is None else [result]
+
+
+def for_gather(reading: Reading, purpose: Purpose, use: str | None) -> Iterator[Change]:
+    constraint = reading.constraints.get(purpose.value)
+    if use == "batch":
+        yield from _pinned(reading, purpose)
+    elif constraint and use == "split_again":
+        yield from _in_stages(reading, purpose, constraint)
+    elif constraint and (call := call_of(constraint, *_FUNCTIONS)):
+        operand = call.arguments[0]
+        text = f"({call.text(operand)})" if isinstance(operand, ast.BinOp | ast.IfExp) else call.text(operand)
+        yield _replayed(reading, "no_constraint", call.replaced(text), constraint, lambda _, inputs: inputs[0])
+
+
+def _replayed(
+    reading: Reading, kind: str, edit: Edit, at: Equation | None, rewrite: Callable[[core.JaxprEqn, list[Value]], Value]
+) -> Change:
+    def rewritten(eqn: core.JaxprEqn, inputs: list[Value]) -> Value | None:
+        is_meant = at is None or (eqn.primitive.name == at.name and reading.equations.span_of(eqn) == at.span)
+        return rewrite(eqn, inputs) if is_meant else None
+
+    return Change(kind, [edit], {"fn": _Rewriting(rewritten).function(reading.program.strategy.fn)})
+
+
+def _in_stages(reading: Reading, purpose: Purpose, constraint: Equation) -> Iterator[Change]:
+    shape, call = constraint.shape, call_of(constraint, *_FUNCTIONS)
+    goal = layout_of(constraint.eqn.params[CONSTRAINTS[constraint.name]].spec, len(shape), reading.mesh_shape)
+    start = layout_before(reading, purpose, shape)
+    stages = [as_spec(layout) for layout in _way(start, goal, shape, reading.mesh_shape)] if start else []
+    if not stages:
+        return
+    function = ast.unparse(call.node.func) if call else "jax.lax.with_sharding_constraint"
+    given = call.arguments[1] if call and len(call.arguments) > 1 else None
+    named = given if isinstance(given, ast.Call) and ast.unparse(given.func).endswith("NamedSharding") else None
+    text = (call and call.argument(0)) or "x"
+    for stage in map(spelt, stages):
+        sharding = (
+            f"{ast.unparse(named.func)}({ast.unparse(named.args[0])}, {stage})" if named and named.args else stage
+        )
+        text = f"{function}({text}, {sharding})"
+    edit = Edit(source=constraint.source, old=None, new=f"x = {text}")
+
+    def in_stages(eqn: core.JaxprEqn, inputs: list[Value]) -> Value:
+        constrain = _FUNCTION_OF[constraint.name]
+        array, specs = inputs[0], [*stages, as_spec(goal)]
+        for spec in reversed(specs) if "transpose" in str(eqn.source_info.name_stack) else specs:
+            array = constrain(array, spec)
+        return array
+
+    if call:
+        edit = call.replaced(call.with_argument(call.arguments[0], text))
+    yield _replayed(reading, "stages", edit, constraint, in_stages)
+
+
+def _way(start: Layout, goal: Layout, shape: tuple[int, ...], mesh_shape: Mapping[str, int]) -> list[Layout]:
+    """The fewest layouts in between such that each step is one all-to-all, or splits or gathers along one mesh axis."""
+    before, after = ({axis for axes in layout for axis in axes} for layout in (start, goal))
+    ways, queue = {start: list[Layout]()}, collections.deque([start])
+    while queue and goal not in ways and len(ways) < _MOST_LAYOUTS:
+        layout = queue.popleft()
+        lifted = [(axes[-1], _changed(layout, n, axes[:-1])) for n, axes in enumerate(layout) if axes]
+        lifted += [(axis, layout) for axis in sorted(after - before) if all(axis not in axes for axes in layout)]
+        for axis, rest in lifted:
+            placed = [_changed(rest, n, (*axes, axis)) for n, axes in enumerate(rest)] if axis in after else [rest]
+            for step in placed:
+                parts = (math.prod(mesh_shape[name] for name in axes) for axes in step)
+                if step not in ways and all(length % count == 0 for length, count in zip(shape, parts, strict=True)):
+                    ways[step] = [*ways[layout], step]
+                    queue.append(step)
+    return ways.get(goal, [])[:-1]
+
+
+def _changed(layout: Layout, dimension: int, axes: tuple[str, ...]) -> Layout:
+    return (*layout[:dimension], axes, *layout[dimension + 1 :])
+
+
+def _pinned(reading: Reading, purpose: Purpose) -> Iterator[Change]:
+    across = set(reading.purposes.names(purpose.value.across))
+    data = reading.purposes.roles.among(reading.purposes.roles.data)
+    batches = {(n, axes) for a in data for n, axes in zip(a.shape, a.layout, strict=True) if across & set(axes)}
+    for rows, axes in sorted(batches, reverse=True)[:2]:
+        spec = as_spec((axes,))
+
+        def pinned(eqn: core.JaxprEqn, inputs: list[Value], rows: int = rows, spec: jax.P = spec) -> Value | None:
+            if eqn.primitive.name != "dot_general" or shape_of(eqn.outvars[0])[:1] != (rows,):
+                return None
+            return jax.lax.with_sharding_constraint(bind(eqn, inputs)[0], spec)
+
+        edit = Edit(source=None, old=None, new=f"x = jax.lax.with_sharding_constraint(x, {spelt(spec)})")
+        yield _replayed(reading, "pin", edit, None, pinned)
+
+
+def padded(reading: Reading, purpose: Purpose) -> Iterator[Change]:
+    """A constraint that the devices do not divide is followed inside the program, but cannot be for an output."""
+    for equation in reading.equations.named("sharding_constraint"):
+        spec, call = getattr(equation.eqn.params["sharding"], "spec", None), call_of(equation, *_FUNCTIONS)
+        if (
+            spec is None
+            or call is None
+            or not purpose.taking
+            or purpose.taking.gathered.dimensions != [*equation.shape]
+        ):
+            continue
+        layout = layout_of(spec, len(equation.shape), reading.mesh_shape)
+        parts = (math.prod(reading.mesh_shape[axis] for axis in axes) for axes in layout)
+        if any(length % count for length, count in zip(equation.shape, parts, strict=True)):
+            yield Change("padded", [call.replaced(f"ops.shard({call.argument(0)}, {spelt(spec)})")])

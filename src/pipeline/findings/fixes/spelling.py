@@ -1,0 +1,180 @@
+"""Specs, and trees of them, as the code that the user would write."""
+
+import ast
+import inspect
+import json
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import PurePath
+from typing import Any
+
+import jax
+
+from pipeline.hlo.signature import Layout
+from pipeline.program import meshes
+from pipeline.program.equations import syntax
+from pipeline.results.points import PER_SHARD_STRATEGIES, STANDARD_STRATEGIES
+from pipeline.results.records import Edit
+from pipeline.runtime.executable import Executable
+
+Spec = jax.P | None  # None: the compiler's choice
+_LONGEST_LIST = 12
+
+
+def as_spec(layout: Layout) -> jax.P:
+    entries = [axes[0] if len(axes) == 1 else axes or None for axes in layout]
+    while entries and entries[-1] is None:
+        entries.pop()
+    return jax.P(*entries)
+
+
+def spelt(spec: Spec) -> str:
+    if spec is None:
+        return "None"
+    entries = [meshes.axes_of(entry) for entry in spec]
+    while entries and not entries[-1]:
+        entries.pop()
+    return f"P({', '.join(map(spelt_axes, entries))})"
+
+
+def spelt_axes(axes: Sequence[str]) -> str:
+    names = [json.dumps(axis, ensure_ascii=False) for axis in axes]
+    return "None" if not names else names[0] if len(names) == 1 else f"({', '.join(names)})"
+
+
+@dataclass(frozen=True)
+class _Known:
+    """A tree of specs that the user's code already has a name for."""
+
+    structure: Any
+    specs: list[str]
+    name: str
+
+
+class Definitions:
+    """Where a strategy's specs are defined: in a module's constants, a variant or `build`, or a call of the library."""
+
+    def __init__(self, program: Executable, is_user_file: Callable[[str], bool]) -> None:
+        self._program, self._is_user_file = program, is_user_file
+
+    @cached_property
+    def _file(self) -> str | None:
+        strategy = self._program.strategy
+        functions = [inspect.unwrap(getattr(f, "func", f)) for f in (strategy.make_inputs, strategy.fn) if f]
+        files: list[str] = [f.__code__.co_filename for f in functions if hasattr(f, "__code__")]
+        if not files or not self._is_user_file(files[0]):
+            return None
+        return next((file for file in files if self._is_user_file(file) and _line(file, "in_specs", None)), files[0])
+
+    @property
+    def _variant(self) -> str | None:
+        name = self._program.strategy.name
+        return None if name in (*STANDARD_STRATEGIES, *PER_SHARD_STRATEGIES) else name
+
+    @property
+    def _in_constants(self) -> bool:
+        return bool(self._file) and not self._variant and not self._program.strategy.knows_mesh
+
+    def line_of(self, key: str) -> str | None:
+        line = self._file and _line(self._file, key, None if self._in_constants else self._variant or "")
+        return f"{PurePath(self._file).name}:{line}" if self._file and line else None
+
+    def setting(self, key: str, value: str) -> Edit:
+        form = f"{key.upper()} = {value}" if self._in_constants else f'"{key}": {value}' if self._file else None
+        return Edit(source=None, old=None, new=form or f"{key}={value}")
+
+    def inputs(self, specs: Sequence[Spec], *, standalone: bool = False) -> str:
+        program = self._program
+        arguments = program.inputs.tree(program.inputs.leaves)
+        given = program.strategy.in_specs if self._in_constants and not standalone else None
+        known = list(_named(given, arguments, "IN_SPECS")) if isinstance(given, tuple | list) else []
+        parts, start = [], 0
+        for position, argument in enumerate(arguments):
+            count = len(jax.tree.leaves(argument))
+            name = f"inputs[{position}]"
+            if self._file:
+                name = f"jax.eval_shape(lambda: make_inputs({program.inputs.size}))[{position}]"
+            elif count:
+                name = program.inputs.paths[start].partition("[")[0].partition(".")[0].replace("inputs", name)
+            parts.append(_tree(argument, [spelt(spec) for spec in specs[start : start + count]], name, known))
+            start += count
+        return _tuple(parts)
+
+    def outputs(self, specs: Sequence[Spec], in_specs: Sequence[Spec] | None = None) -> str:
+        """With `in_specs`, as they are about to be defined, it may refer to them."""
+        program = self._program
+        assert program.compiled is not None
+        known = []
+        if in_specs and self._in_constants:
+            arguments = program.inputs.tree(program.inputs.leaves)
+            for position, tree in enumerate(program.inputs.tree([spelt(spec) for spec in in_specs])):
+                structure = jax.tree.structure(arguments[position])
+                known.append(_Known(structure, jax.tree.leaves(tree), f"IN_SPECS[{position}]"))
+        call = f"lambda: fn(*make_inputs({program.inputs.size}))" if self._file else "fn, *inputs"
+        return _tree(program.compiled.out_info, list(map(spelt, specs)), f"jax.eval_shape({call})", known)
+
+
+def _line(file: str, key: str, variant: str | None) -> int | None:
+    """Of the key in that variant, else of the key anywhere if it is for `build` (""), else of the constant."""
+    module = syntax(file)
+    scopes = [module] if variant == "" else [value for _, value in _entries(module, variant)] if variant else []
+    for name, _ in (entry for scope in scopes for entry in _entries(scope, key)):
+        return name.lineno
+    names = (node for statement in module.body for node in ast.walk(statement) if isinstance(node, ast.Name))
+    return max((n.lineno for n in names if n.id == key.upper() and isinstance(n.ctx, ast.Store)), default=None)
+
+
+def _entries(scope: ast.AST, key: str) -> Iterator[tuple[ast.expr, ast.expr]]:
+    for node in ast.walk(scope):
+        for name, value in zip(node.keys, node.values, strict=True) if isinstance(node, ast.Dict) else ():
+            if isinstance(name, ast.Constant) and name.value == key:
+                yield name, value
+
+
+def _named(prefix: Any, tree: Any, name: str) -> Iterator[_Known]:
+    if meshes.is_spec(prefix) or isinstance(prefix, dict) != isinstance(tree, dict):
+        return
+    if name != "IN_SPECS":
+        yield _Known(jax.tree.structure(tree), list(map(spelt, meshes.specs_by_leaf(prefix, tree))), name)
+    if type(prefix) in (dict, tuple, list) and len(prefix) == len(tree):
+        for key in prefix if isinstance(prefix, dict) else range(len(prefix)):
+            yield from _named(prefix[key], tree[key], f"{name}[{key!r}]")
+
+
+def _tree(tree: Any, specs: list[str], name: str, known: Sequence[_Known]) -> str:
+    """The shortest prefix. `name` is an expression for `tree`, for the nodes that have no literal."""
+    if len(set(specs)) <= 1:
+        return specs[0] if specs else "P()"
+    structure = jax.tree.structure(tree)
+    if same := next((each for each in known if each.structure == structure and each.specs == specs), None):
+        return same.name
+    constructor = _public_name(type(tree)) if isinstance(tree, tuple) and hasattr(tree, "_fields") else None
+    if type(tree) not in (dict, tuple, list) and constructor is None:
+        by_shape = dict(zip((leaf.shape for leaf in jax.tree.leaves(tree)), specs, strict=True))
+        if len(specs) > _LONGEST_LIST and [by_shape[leaf.shape] for leaf in jax.tree.leaves(tree)] == specs:
+            table = ", ".join(f"{shape}: {spec}" for shape, spec in by_shape.items())
+            return f"jax.tree.map(lambda a: {{{table}}}[a.shape], {name})"
+        return f"jax.tree.unflatten(jax.tree.structure({name}), [{', '.join(specs)}])"
+    parts, start = {}, 0
+    for key in sorted(tree) if isinstance(tree, dict) else range(len(tree)):
+        count = len(jax.tree.leaves(tree[key]))
+        parts[key] = _tree(tree[key], specs[start : start + count], f"{name}[{key!r}]", known)
+        start += count
+    if isinstance(tree, dict):
+        return f"{{{', '.join(f'{key!r}: {part}' for key, part in parts.items())}}}"
+    if constructor:
+        return f"{constructor}({', '.join(f'{field}={parts[n]}' for n, field in enumerate(tree._fields))})"
+    return _tuple(list(parts.values())) if isinstance(tree, tuple) else f"[{', '.join(parts.values())}]"
+
+
+def _tuple(parts: list[str]) -> str:
+    return f"({', '.join(parts)}{',' if len(parts) == 1 else ''})"
+
+
+def _public_name(kind: type) -> str | None:
+    """`optax.ScaleByAdamState`."""
+    package = kind.__module__.partition(".")[0]
+    is_exported = getattr(sys.modules.get(package), kind.__name__, None) is kind
+    return f"{package}.{kind.__name__}" if is_exported and not package.startswith("_") else None

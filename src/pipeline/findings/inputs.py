@@ -1,0 +1,38 @@
+"""Sizes and layouts of a record's arrays, against which a cost is large or small."""
+
+import math
+
+from pipeline.results.records import ArrayInfo, Record
+
+# Relative to a split input, so that a small size shows what a big one would suffer. It is a little under half, to take
+# in half of an array less a row.
+LARGE = 0.45
+_TRIFLE_BYTES = 128
+_TRIFLE_SHARE = 0.001  # of what a device holds of the inputs
+
+
+def split_inputs(record: Record) -> list[ArrayInfo]:
+    return [leaf for leaf in record["inputs"] or [] if leaf["shard_shape"] not in (None, leaf["shape"])]
+
+
+def shard_bytes(leaf: ArrayInfo) -> int:
+    return leaf["bytes"] * math.prod(leaf["shard_shape"] or leaf["shape"]) // max(1, math.prod(leaf["shape"]))
+
+
+def held_bytes(record: Record) -> int:
+    """What a device holds of the inputs."""
+    return sum(map(shard_bytes, record["inputs"] or []))
+
+
+def is_large(count: int, record: Record) -> bool:
+    split = split_inputs(record)
+    return bool(split) and count >= LARGE * max(leaf["bytes"] for leaf in split)
+
+
+def is_trifle(count: int, record: Record) -> bool:
+    return count < max(_TRIFLE_BYTES, _TRIFLE_SHARE * held_bytes(record))
+
+
+def like_replicated(shape: list[int], record: Record) -> bool:
+    """Weights, their gradients and their optimiser state are whole on every device by design."""
+    return any(leaf["shape"] == leaf["shard_shape"] == shape for leaf in record["inputs"] or [])

@@ -1,0 +1,67 @@
+"""What a device holds at the peak: inputs by subtree, outputs, and temporaries by line."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from pipeline.analysis.selection import grouped
+from pipeline.findings.inputs import shard_bytes
+from pipeline.hlo.memory import CompiledMemory
+from pipeline.hlo.peak import Temporary
+from pipeline.results.records import ArrayInfo, Held, MemoryPart
+
+_STEP = re.compile(r"""\[(?:'[^']*'|"[^"]*"|[^\]])*\]|\.?\w+""")
+_MOST_INPUTS = 6
+_MOST_LINES = 8
+_OWN_ROW = 0.2  # of a subtree's bytes
+
+
+def memory_breakdown(
+    inputs: Sequence[ArrayInfo], memory: CompiledMemory, temporaries: Sequence[Temporary], unplaced_bytes: int | None
+) -> list[MemoryPart]:
+    """Largest first, but for what is left over after the largest inputs and lines."""
+    subtrees = _ranked([_part("input", name, size) for name, size in _subtrees(inputs, 1)])[:_MOST_INPUTS]
+    lines = _ranked([_line(found) for found in grouped(temporaries, lambda each: each.source).values()])[:_MOST_LINES]
+    unlisted = memory.temporaries - sum(part["bytes"] for part in lines)
+    rest = [
+        _part("input", "other inputs", memory.arguments - sum(part["bytes"] for part in subtrees)),
+        _part("temporary", "other lines", unlisted),
+    ]
+    # Temporaries beyond XLA's own total have borrowed the buffers of outputs that are written later.
+    outputs = memory.outputs - memory.aliased + min(0, unlisted)
+    named = [*subtrees, *lines, _part("output", "outputs that reuse no input", outputs)]
+    named.append(_part("input", "the whole inputs, never placed", unplaced_bytes or 0))
+    return _ranked(named) + _ranked(rest)
+
+
+def _subtrees(leaves: Sequence[ArrayInfo], depth: int) -> Iterator[tuple[str, int]]:
+    """An argument is parted where it holds weights, which the program multiplies, beside much that it does not."""
+    for name, subtree in grouped(leaves, lambda leaf: _prefix(leaf, depth)).items():
+        size = sum(map(shard_bytes, subtree))
+        children = list(grouped(subtree, lambda leaf: _prefix(leaf, depth + 1)).values())
+        idle = [child for child in children if not any(leaf.get("multiplied") for leaf in child)]
+        is_wrapper = len(children) == 1 and len(subtree) > 1 and _prefix(subtree[0], depth + 1) != name
+        is_mixed = len(idle) < len(children) and sum(shard_bytes(leaf) for c in idle for leaf in c) > _OWN_ROW * size
+        parts = list(_subtrees(subtree, depth + 1)) if is_wrapper or is_mixed else []
+        yield from parts if len(parts) > 1 else [(name, size)]
+
+
+def _prefix(leaf: ArrayInfo, depth: int) -> str:
+    steps = list(_STEP.finditer(leaf["path"]))
+    depth += leaf["path"].startswith("inputs[")
+    return leaf["path"][: steps[depth - 1].end()] if depth < len(steps) else leaf["path"]
+
+
+def _line(temporaries: list[Temporary]) -> MemoryPart:
+    largest = max(temporaries, key=lambda temporary: temporary.bytes)
+    name = largest.shape + (f" and {len(temporaries) - 1} more" if len(temporaries) > 1 else "")
+    name += ", kept for the backward pass" if largest.kept else ""
+    size = sum(temporary.bytes for temporary in temporaries)
+    return MemoryPart(what="temporary", name=name, source=largest.source, bytes=size, kept=largest.kept)
+
+
+def _part(what: Held, name: str, size: int) -> MemoryPart:
+    return MemoryPart(what=what, name=name, source=None, bytes=size, kept=False)
+
+
+def _ranked(parts: list[MemoryPart]) -> list[MemoryPart]:
+    return sorted((part for part in parts if part["bytes"] > 0), key=lambda part: -part["bytes"])

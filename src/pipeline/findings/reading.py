@@ -1,0 +1,134 @@
+"""What a compiled program says of itself, written into its point's record."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+
+import jax
+
+from pipeline.cost import predict
+from pipeline.findings.memory_breakdown import memory_breakdown
+from pipeline.hlo.collectives import collectives_of
+from pipeline.hlo.flow import Value
+from pipeline.hlo.memory import compiled_memory
+from pipeline.hlo.module import parse_module
+from pipeline.hlo.peak import temporaries_at_peak
+from pipeline.hlo.purposes import Purpose, Purposes
+from pipeline.hlo.shapes import arrays_in
+from pipeline.hlo.signature import Layout, layout_of, read_arguments
+from pipeline.hlo.sources import Sources
+from pipeline.numerics.problem import Problem
+from pipeline.program.equations import CONSTRAINTS, Equation, Equations
+from pipeline.program.offline import cards_per_node
+from pipeline.results.records import Collective, Record
+from pipeline.runtime.executable import Executable
+
+# Uses that would not have made XLA gather anything.
+_NEEDLESS = ("matmul", "split_again", "elementwise", "batch", "reduce")
+
+
+def read_program(program: Executable, problem: Problem, record: Record) -> "Reading | None":
+    """Only rank 0 reads the text."""
+    if program.compiled is None:
+        return None
+    note_sizes(program, program.compiled, record)
+    text = program.compiled.as_text() if problem.ranks.leads else None
+    if not text:
+        return None
+    reading = Reading(program, program.compiled, text, problem.workload.is_user_file)
+    reading.note(record)
+    if target := problem.site.target:
+        record["predicted"] = predict(text, target, problem.workload.is_user_file, cards_per_node(program.mesh))
+    return reading
+
+
+def note_sizes(program: Executable, compiled: jax.stages.Compiled, record: Record) -> None:
+    if memory := compiled_memory(compiled):
+        record["memory"]["per_device_bytes"] = memory.total
+        record["memory"]["temporary_bytes"] = memory.temporaries
+    record["outputs"] = program.describe_compiled_outputs()
+
+
+class Reading:
+    """A program with what has been read from it."""
+
+    def __init__(
+        self, program: Executable, compiled: jax.stages.Compiled, text: str, is_user_file: Callable[[str], bool]
+    ) -> None:
+        self.program, self.compiled, self.text, self.is_user_file = program, compiled, text, is_user_file
+        self._hlo, self.mesh_shape = parse_module(text), dict(program.mesh.shape)
+        self.sources = Sources(self._hlo, is_user_file)
+        found = collectives_of(self._hlo, self.mesh_shape, self.sources)
+        self.arguments = read_arguments(compiled, self._hlo, self.mesh_shape)
+        self.purposes = Purposes(self._hlo, found, self.arguments, self.mesh_shape)
+        self.collectives = [(collective, self.purposes.of.get(each)) for each, collective in found.items()]
+        self.equations = Equations(program.traced.jaxpr.jaxpr if program.traced else None, is_user_file)
+        self.constraints: dict[Value, Equation] = {}  # by the gather that each causes
+
+    def note(self, record: Record) -> None:
+        record["collectives"] = [self._explained(*pair) for pair in self.collectives]
+        flow, inputs = self.purposes.flow, record["inputs"] or []
+        record["callback_shapes"] = [
+            array.dimensions or []
+            for value in flow.values
+            if value.opcode == "custom-call" and "callback" in value.instruction.attributes["custom_call_target"]
+            for part in (value, *value.operands)
+            for array in arrays_in(part.shape)
+        ]
+        if self.program.strategy.place is not None or len(inputs) != len(self.arguments):
+            inputs = []  # the program takes other arrays than the workload's inputs
+        for position, (leaf, argument) in enumerate(zip(inputs, self.arguments, strict=False)):
+            leaf["multiplied"] = bool(self.purposes.roles.multiplied >> position & 1)
+            leaf["donation"] = ("reused" if argument.reused else "unused") if argument.donated else None
+        if memory := compiled_memory(self.compiled):
+            temporaries = temporaries_at_peak(self._hlo, flow, self.sources)
+            record["memory"]["at_peak"] = memory_breakdown(inputs, memory, temporaries, self.program.unplaced_bytes)
+
+    def _explained(self, collective: Collective, purpose: Purpose | None) -> Collective:
+        if purpose and purpose.use == "batch" and self._splits_features(purpose.value):
+            purpose = Purpose(purpose.value, "tensor_parallel")
+        collective["pattern"], collective["use"] = (purpose.pattern, purpose.use) if purpose else (None, None)
+        collective["part_of_input"], collective["rebuilds_axis"] = None, False
+        if purpose and purpose.use and purpose.value.opcode == "all-gather":
+            collective["part_of_input"], collective["rebuilds_axis"] = self.purposes.extent(purpose.value)
+            if purpose.use in (*_NEEDLESS, "saved", "output"):
+                self._blame_constraint(collective, purpose)
+        return collective
+
+    @cached_property
+    def _layouts_asked(self) -> list[tuple[Equation, Layout]]:
+        specs = [
+            (e, getattr(e.eqn.params[CONSTRAINTS[e.name]], "spec", None)) for e in self.equations.named(*CONSTRAINTS)
+        ]
+        return [(e, layout_of(spec, len(e.shape), self.mesh_shape)) for e, spec in specs if e.span and spec is not None]
+
+    def _splits_features(self, gather: Value) -> bool:
+        """Whether the user pins arrays as large with these mesh axes elsewhere than on the rows, and so means it."""
+        return any(
+            self.purposes.mask(axes) & gather.across and math.prod(equation.shape) >= gather.elements / 2
+            for equation, layout in self._layouts_asked
+            for axes in layout[1:]
+        )
+
+    def _blame_constraint(self, collective: Collective, purpose: Purpose) -> None:
+        """A constraint compiles to nothing, so its gather has the line of a neighbour."""
+        taking = purpose.taking
+        if taking is None:
+            return
+        taker_line = self.sources.of(taking.taker.instruction, producers_first=False)
+        ranked = []
+        for equation, layout in self._layouts_asked:
+            axes = {axis for axes in layout for axis in axes}
+            piece = math.prod(equation.shape) / math.prod(self.mesh_shape[axis] for axis in axes)
+            asks_whole = piece == taking.gathered.elements and not self.purposes.mask(axes) & purpose.value.across
+            if asks_whole or (purpose.use == "split_again" and piece == taking.taker.elements):
+                maker = self.equations.maker(equation.eqn.invars[0])
+                lines = (collective["source"], taker_line)
+                is_near = equation.source in lines or (maker is not None and maker.source in lines)
+                if asks_whole or is_near:
+                    ranked.append(((asks_whole, equation.source == lines[0], is_near), equation))
+        if ranked:
+            (asks_whole, *_), equation = max(ranked, key=lambda pair: pair[0])
+            self.constraints[purpose.value], collective["source"] = equation, equation.source
+            if asks_whole and purpose.use in _NEEDLESS:
+                collective["use"] = "constraint"

@@ -1,0 +1,157 @@
+"""`pipeline.search`: the best layouts of a function, found in the caller's process."""
+
+import contextlib
+import functools
+import html
+import math
+import sys
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from pipeline.findings import diagnose
+from pipeline.frontends.library.adapting import UsersFiles
+from pipeline.frontends.library.calls import apart_from_caller, plan, site_for_plan
+from pipeline.frontends.library.placement import MeshLike, wanted_mesh
+from pipeline.frontends.library.result import Result
+from pipeline.frontends.library.subject import Subject, mesh_of, struct
+from pipeline.frontends.workload.contract import read_names
+from pipeline.layouts.jitted import Jitted
+from pipeline.layouts.layout import Layout
+from pipeline.layouts.searching import Found, Search
+from pipeline.layouts.trials import Trials
+from pipeline.numerics.problem import Problem
+from pipeline.program.meshes import build_mesh
+from pipeline.results.points import Point, WorkloadInfo
+from pipeline.runtime.input_cache import InputCache
+from pipeline.runtime.process_group import ProcessGroup
+from pipeline.targets import Target
+
+
+@dataclass(frozen=True, repr=False)
+class LaidOut(Result):
+    """The plan of a layout that was found."""
+
+    layout: Layout
+
+    @property
+    def sentence(self) -> str:
+        return self.record["layout"]["sentence"] if self.record["layout"] else ""
+
+    def apply(self, fn: Callable[..., Any], devices: Sequence[jax.Device] | None = None) -> Jitted:
+        """`fn`, jitted in this layout: on the devices given, or else on those at hand, up to the count searched."""
+        return self.layout.apply(fn, jax.devices()[: self.record["devices"]] if devices is None else devices)
+
+    def __repr__(self) -> str:
+        headline, *rest = super().__repr__().split("\n")
+        notes = self.record["layout"]["notes"] if self.record["layout"] else []
+        return "\n".join([headline, f"  {self.sentence}", *notes, *rest])
+
+
+class Layouts(list[LaidOut]):
+    """Best first."""
+
+    own: Result | None = None  # the plan of the caller's own layout, if the call had one
+    notes: Sequence[str] = ()
+
+    def __repr__(self) -> str:
+        lines = [f"[{rank}] {_headline(each)}\n    {each.sentence}" for rank, each in enumerate(self)]
+        return "\n".join([*lines, *([f"own {_headline(self.own)}"] if self.own else []), *self.notes])
+
+    def _repr_html_(self) -> str:
+        return f'<pre style="white-space: pre-wrap">{html.escape(repr(self))}</pre>'
+
+
+def search(
+    fn: Callable[..., Any],
+    /,
+    *arguments: Any,
+    devices: int | None = None,
+    target: str | Target = "cpu",
+    mesh: MeshLike | None = None,
+    in_specs: Any = None,
+    out_specs: Any = None,
+    donate: int | Collection[int] | None = None,
+    expected: str | Collection[str] | None = None,
+    keep: int = 5,
+    budget_s: float | None = None,
+) -> Layouts:
+    """The best ways to split `fn` over devices that need not be here, each planned and with `.apply(fn)`.
+
+    `mesh`, `in_specs` and `out_specs` describe the caller's own layout, which is set aside and planned as `.own`.
+    If nothing fits, the one result is the nearest miss. Ctrl-C returns what has been found.
+    """
+    if type(keep) is not int or keep < 1:
+        raise ValueError(f"keep must be a whole number from 1 up, not {keep!r}.")
+    if budget_s is not None and not (isinstance(budget_s, int | float) and 0 < budget_s <= math.inf):
+        raise ValueError(f"budget_s must be a positive number of seconds, not {budget_s!r}.")
+    with apart_from_caller() as context:
+        subject = Subject(fn, arguments)
+        wanted = wanted_mesh(subject, mesh, context, (in_specs, out_specs))
+        count = (wanted.fixed_size or jax.device_count()) if devices is None else devices
+        sizes = dict.fromkeys(wanted.sizes, -1) if mesh is None and len(wanted.sizes) == 1 else wanted.sizes
+        donate = _donated(subject, sizes, wanted.own) if donate is None else donate
+        files, names = UsersFiles(), {"MESH": sizes, "DONATE": donate, "EXPECTED": expected}
+        searching = Search(_trials(subject, names, files, target, count), keep, budget_s, tell=_tell)
+        interrupted = _run(searching)
+        results = Layouts(_result(found, rank, searching, files) for rank, found in enumerate(searching.best, 1))
+        results.notes = searching.notes
+    if not interrupted and (in_specs is not None or any(map(mesh_of, subject.leaves))):
+        options = {"mesh": mesh, "in_specs": in_specs, "out_specs": out_specs, "donate": donate, "expected": expected}
+        try:
+            results.own = plan(fn, *arguments, devices=count, target=target, **options)
+        except ValueError as error:
+            results.notes = [*results.notes, f"The call's own layout cannot be planned: {error}"]
+    return results
+
+
+def _trials(subject: Subject, names: dict[str, Any], files: UsersFiles, target: str | Target, count: int) -> Trials:
+    site, name = site_for_plan(target, count), subject.name
+    shapes = jax.tree.map(struct, subject.arguments)
+    workload = read_names({"make_inputs": lambda size: shapes, "fn": subject.fn, "IN_SPECS": jax.P(), **names}, files)
+    problem = Problem(
+        workload, WorkloadInfo(name, "", [], workload.x64), 1, site, ProcessGroup(), InputCache(site.room_bytes())
+    )
+    point = Point(
+        workload=name, strategy="jit", devices=count, processes=1, size=1, samples=None, budget_s=0.0, timeout_s=0.0
+    )
+    return Trials(problem, point, functools.cache(lambda count: site_for_plan(target, count).devices))
+
+
+def _donated(subject: Subject, sizes: dict[str, int], own: Mesh | None) -> list[int]:
+    """The arguments that a `jit` of the caller's donates."""
+    for mesh in (build_mesh(dict.fromkeys(sizes, 1), jax.local_devices()[:1]), own):
+        with contextlib.suppress(Exception):  # the trace that counts will tell
+            flags = jax.tree.unflatten(jax.tree.structure(subject.arguments), subject.trace(mesh).donated)
+            return [position for position, each in enumerate(flags) if any(jax.tree.leaves(each))]
+    return []
+
+
+def _run(searching: Search) -> bool:
+    """Whether it was interrupted."""
+    try:
+        searching.run()
+    except KeyboardInterrupt:
+        if not searching.best:
+            raise
+        searching.note_interruption()
+        return True
+    return False
+
+
+def _result(found: Found, rank: int, searching: Search, files: UsersFiles) -> LaidOut:
+    record = found.recorded(rank, searching.notes, None)
+    diagnose(record, files.text_at)
+    return LaidOut(record, found.layout)
+
+
+def _headline(result: Result) -> str:
+    return repr(result).partition("\n")[0]
+
+
+def _tell(news: str) -> None:
+    if sys.stderr.isatty() or "ipykernel" in sys.modules:
+        print(news, file=sys.stderr)

@@ -1,0 +1,1 @@
+"""The workload contract: from a file and its `build` to programs."""

@@ -1,0 +1,240 @@
+"""A program that is right step by step and wrong once compiled: the operation at fault, and a way around it.
+
+Every rank takes part. Each operation's result on the real devices is compared with what its own operands should give.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from pipeline.hlo.memory import compiled_memory
+from pipeline.localize import edits, forms
+from pipeline.localize.gathering import Held, assembled, decided, gathered, together
+from pipeline.localize.limits import Limits, UntoldError
+from pipeline.localize.partings import rounding
+from pipeline.localize.rehearsal import Rehearsal
+from pipeline.localize.steps import Place, flattened_equation
+from pipeline.localize.taps import Around, Tap, Tapping, defers_sums
+from pipeline.program import replay
+from pipeline.program.replay import AnyJaxpr
+from pipeline.results.location import Cause, Difference, Edit, Fault, Location, Parting
+from pipeline.runtime.executable import Executable
+from pipeline.runtime.outputs import read_outputs
+from pipeline.runtime.process_group import ProcessGroup
+
+_MOST_LINES = 12  # tried one by one where letting the values out hides the fault; each costs a compile
+_MOST_ITERATIONS = 256
+# A fault of the compiler is gross, while a GPU's TF32 alone moves a product by this much.
+_NOISE = 2e-3
+
+
+@dataclass(frozen=True)
+class _Found:
+    eqn: core.JaxprEqn
+    place: Place
+    iterations: tuple[int, ...]
+    difference: Difference
+    beyond: int | None  # the dimension along which an update starts too late to fit
+    repeats: bool  # a scatter sets one element several times
+
+
+@dataclass(frozen=True)
+class Compiled:
+    program: Executable
+    jaxpr: core.ClosedJaxpr
+    inputs: list[jax.Array]
+    shardings: list[jax.sharding.Sharding | None]  # of the outputs
+    ranks: ProcessGroup
+    limits: Limits
+    room_bytes: int  # on a device
+    is_user_file: Callable[[str], bool]
+    accepts: Callable[[int, Held], bool]  # on rank 0: whether that output is right
+
+    def locate(self) -> Location:
+        found = self._first_wrong(self.jaxpr, self.inputs, self.shardings, Place(()), ())
+        if found is None:
+            return self._by_lines()
+        name, place = found.eqn.primitive.name, found.place
+        parting = Parting(
+            source=place.source,
+            operation=name,
+            backward=place.backward,
+            iterations=list(found.iterations),
+            against="one_device",
+            exact=True,
+            difference=found.difference,
+        )
+        if found.repeats:
+            fault = self._fault("repeated_index", name, place, None, [])
+            return Location(parting=parting, faults=[fault], mended=False, untold=None)
+        way = next(self._ways_around(found), None)
+        fault = self._fault("compiler", name, place, way[0] if way else None, way[1] if way else [])
+        return Location(parting=parting, faults=[fault], mended=way is not None, untold=None)
+
+    def _ways_around(self, found: _Found) -> Iterator[tuple[str, list[edits.Change]]]:
+        """Those that make the whole result right, the cheapest first."""
+        name, place = found.eqn.primitive.name, found.place
+        deferring = [(eqn, Place(()).within(eqn, self.is_user_file)) for eqn in replay.equations(self.jaxpr)]
+        frames = {at.stack[0] for eqn, at in deferring if defers_sums(eqn) and at.stack}
+        ways: dict[str, list[edits.Change]] = {}
+        if found.beyond is not None:
+            written = edits.expression(place.stack[0]) if place.stack and not place.backward else None
+            ways["clamp"] = edits.clamp_start(written, found.beyond) if written else []
+        if any(defers_sums(eqn) for eqn, _ in deferring):
+            written_ones = filter(None, map(edits.expression, sorted(frames, key=str)))
+            ways["plain_specs"] = [change for one in written_ones for change in edits.drop_reduced(one)]
+        ways["whole_operands"], ways["whole_result"] = [], []
+        for way, changes in ways.items():
+            if self._mends(Around(way, lambda other, at: (other, at.stack) == (name, place.stack), self.is_user_file)):
+                yield way, changes
+
+    def _by_lines(self) -> Location:
+        places = (Place(()).within(eqn, self.is_user_file) for eqn in replay.equations(self.jaxpr))
+        lines = {place.source: place for place in places if place.source}
+        for source, place in itertools.islice(reversed(lines.items()), _MOST_LINES):
+            if self._mends(Around("whole_result", partial(_is_on, source), self.is_user_file)):
+                fault = self._fault("compiler", "", place, "whole_result", [])
+                return Location(parting=None, faults=[fault], mended=True, untold=None)
+        raise UntoldError("it comes out right when it is run one operation at a time, and so does each operation")
+
+    def _mends(self, around: Around) -> bool:
+        try:
+            call = self._compiled(lambda *inputs: around.jaxpr(self.jaxpr, inputs), self.inputs, self.shardings)
+            results = self._run(call, self.inputs)
+            held = list(map(self._gathered, results))
+            return decided(self.ranks, lambda: all(itertools.starmap(self.accepts, enumerate(held))))
+        except UntoldError:  # this way does not suit the program, or there is no time or room for it
+            return False
+
+    def _first_wrong(
+        self,
+        jaxpr: AnyJaxpr,
+        inputs: list[jax.Array],
+        shardings: Sequence[jax.sharding.Sharding | None],
+        around: Place,
+        iterations: tuple[int, ...],
+        calls: dict[int, tuple[Tapping, Any]] | None = None,
+    ) -> _Found | None:
+        calls, first = {} if calls is None else calls, 0
+        while True:
+            if first not in calls:
+                tapping = Tapping(around, self.is_user_file, first, self.room_bytes // 4)
+                run = partial(lambda tapping, *values: tapping.run(jaxpr, values), tapping)
+                calls[first] = tapping, self._compiled(run, inputs, (list(shardings), None))
+            tapping, call = calls[first]
+            _, values = self._run(call, inputs)
+            for tap in tapping.taps:
+                if found := self._checked(tap, values, iterations):
+                    return found
+            if not tapping.has_more:
+                return None
+            first += len(tapping.taps)
+
+    def _checked(self, tap: Tap, values: list[jax.Array], iterations: tuple[int, ...]) -> _Found | None:
+        operands, results = ([values[n] for n in positions] for positions in (tap.operands, tap.results))
+        held = [list(map(self._gathered, arrays)) for arrays in (operands, results)]
+        evidence = decided(self.ranks, lambda: self._compare(tap, *held))
+        if evidence is None:
+            return None
+        place = tap.around.within(tap.eqn, self.is_user_file)
+        try:
+            inner = self._inside(tap.eqn, operands, results, place, iterations)
+        except UntoldError:
+            inner = None
+        return inner or _Found(tap.eqn, place, iterations, *evidence)
+
+    def _compare(
+        self, tap: Tap, operands: list[Held], results: list[Held]
+    ) -> tuple[Difference, int | None, bool] | None:
+        name, arrays, devices = tap.eqn.primitive.name, list(map(assembled, operands)), self.program.mesh.size
+        body = flattened_equation(tap.eqn, devices, self.is_user_file)
+        for held, value in zip(results, Rehearsal(body, arrays, devices, self.limits).finish(), strict=True):
+            allowed = rounding(name, value.blocks, [[array] for array in arrays], _NOISE)
+            if difference := forms.compared(held, value.blocks[0], allowed):
+                return difference, _starts_beyond(name, arrays), name == "scatter" and _repeats(arrays[1])
+        return None
+
+    def _inside(
+        self, eqn: core.JaxprEqn, operands: list[Any], results: list[Any], place: Place, iterations: tuple[int, ...]
+    ) -> _Found | None:
+        """The body of a loop or a cond that is wrong as a whole, run as a program of its own."""
+        name, params = eqn.primitive.name, eqn.params
+        if name == "cond":
+            branch = params["branches"][int(np.asarray(operands[0].addressable_data(0)))]
+            return self._first_wrong(branch, operands[1:], [x.sharding for x in results], place, iterations)
+        if name == "scan":
+            consts, carry, stacked = replay.scan_inputs(eqn, operands)
+            body, rows = params["jaxpr"], list(range(params["length"]))[:: -1 if params["reverse"] else 1]
+        elif name == "while":
+            _, consts, carry = replay.while_inputs(eqn, operands)
+            body, stacked, rows = params["body_jaxpr"], [], list(range(_MOST_ITERATIONS))
+        else:
+            return None
+        # The loop's own layout for the carry shows only in its results.
+        kept = [result.sharding for result in results[: len(carry)]]
+        shardings = [*kept, *[None] * (len(body.out_avals) - len(kept))]
+        prepare = jax.jit(lambda row, carry, stacked: (carry, [x[row] for x in stacked]), out_shardings=(kept, None))
+        step = jax.jit(lambda *values: replay.Replay().jaxpr(body, values)[: len(kept)], out_shardings=kept)
+        calls: dict[int, tuple[Tapping, Any]] = {}
+        for iteration, row in enumerate(rows[:_MOST_ITERATIONS]):
+            carry, items = self._run(prepare, [np.int32(row), carry, stacked])
+            inputs = [*consts, *carry, *items]
+            if found := self._first_wrong(body, inputs, shardings, place, (*iterations, iteration), calls):
+                return found
+            carry = self._run(step, inputs)
+        return None
+
+    def _compiled(self, fn: Callable[..., Any], inputs: Sequence[jax.Array], shardings: Any) -> Any:
+        def compile_it() -> Any:
+            self.limits.require()
+            with self.program.in_mesh():
+                compiled = jax.jit(fn, out_shardings=shardings).lower(*inputs).compile()
+            if (memory := compiled_memory(compiled)) and memory.total > self.room_bytes:
+                raise UntoldError("the values between the operations do not fit on the devices; try a smaller size")
+            return compiled
+
+        return together(self.ranks, compile_it)
+
+    def _run(self, call: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+        together(self.ranks, self.limits.require)  # no rank may start what another will not
+        with self.program.in_mesh():
+            return together(self.ranks, lambda: jax.block_until_ready(call(*inputs)))
+
+    def _gathered(self, array: jax.Array) -> Held:
+        return gathered(together(self.ranks, lambda: read_outputs(array, self.program.device_numbers)[0]), self.ranks)
+
+    def _fault(self, cause: Cause, name: str, place: Place, way: str | None, changes: list[edits.Change]) -> Fault:
+        return Fault(
+            cause=cause,
+            source=place.source,
+            operation=name,
+            backward=place.backward,
+            axes=[],
+            position=None,
+            origin=None,
+            origin_backward=False,
+            instead=way,
+            edits=[Edit(source=str(one.frame), old=one.old, new=one.new, shared=False) for one in changes],
+        )
+
+
+def _is_on(source: str, _: str, place: Place) -> bool:
+    return place.source == source
+
+
+def _starts_beyond(name: str, operands: list[Any]) -> int | None:
+    if name != "dynamic_update_slice":
+        return None
+    array, update, *starts = operands
+    return next((dim for dim, start in enumerate(starts) if start + update.shape[dim] > array.shape[dim]), None)
+
+
+def _repeats(indices: Any) -> bool:
+    rows = indices.reshape(-1, indices.shape[-1])
+    return bool(len(np.unique(rows, axis=0)) < len(rows))

@@ -1,0 +1,104 @@
+"""What a value of the sharded program is compared with."""
+
+import difflib
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Literal, Protocol
+
+from pipeline.localize.limits import Limits
+from pipeline.localize.rehearsal import Event, Rehearsal, Value
+from pipeline.localize.steps import Body, Step
+from pipeline.runtime.outputs import Array
+
+_Moment = tuple[float, ...]  # these sort in the order in which the events of one program come
+_Round = tuple[str | None, bool, int, int] | None
+
+
+class Counterparts(Protocol):
+    @property
+    def against(self) -> Literal["one_device", "reference"]: ...
+
+    def of(self, event: Event) -> Sequence[Array]:
+        """The values that the event's result may stand for."""
+
+
+class Twin:
+    """The same function traced for one device. It keeps pace with the sharded one, so neither keeps old values."""
+
+    against: Literal["one_device"] = "one_device"
+
+    def __init__(self, sharded: Body, single: Body, inputs: Sequence[Array], limits: Limits) -> None:
+        self._twins = dict(_aligned(sharded, single))
+        self._events = Rehearsal(single, inputs, 1, limits).events()
+        self._next = next(self._events, None)
+
+    def of(self, event: Event) -> Sequence[Array]:
+        if event.step not in self._twins:
+            return []
+        moment = _moment(event, self._twins)
+        while self._next and _moment(self._next, {}) < moment:
+            self._next = next(self._events, None)
+        return self._next.result.blocks if self._next and _moment(self._next, {}) == moment else []
+
+
+class Pool:
+    """Every value of another program, in which the same value may come anywhere."""
+
+    against: Literal["reference"] = "reference"
+
+    def __init__(self, reference: Body, inputs: Sequence[Array], limits: Limits) -> None:
+        rehearsal = Rehearsal(reference, inputs, 1, limits)
+        self._values: list[Value] = []  # which count against the limits for as long as they are kept
+        self._by_kind: dict[object, list[Array]] = defaultdict(list)
+        self._rounds: set[_Round] = set()
+        for value in rehearsal.inputs:
+            self._keep(value, None)
+        rehearsal.finish(lambda event: self._keep(event.result, _round(event)))
+
+    def _keep(self, value: Value, within: _Round) -> None:
+        block = value.blocks[0]
+        self._values.append(value)
+        self._rounds.add(within)
+        self._by_kind[block.dtype, block.ndim].append(block)
+        self._by_kind[block.dtype, block.ndim, within].append(block)
+
+    def of(self, event: Event) -> Sequence[Array]:
+        block, within = event.result.blocks[0], _round(event)
+        alike = self._by_kind[block.dtype, block.ndim]
+        if within and within in self._rounds:  # both run this very loop; its other rounds would only square the work
+            alike = [whole for each in (within, None) for whole in self._by_kind[block.dtype, block.ndim, each]]
+        if event.step.place.manual:
+            return [whole for whole in alike if whole.size % max(1, block.size) == 0]
+        return [whole for whole in alike if whole.shape == block.shape]
+
+
+def _round(event: Event) -> _Round:
+    """Of the outermost scan around it."""
+    for step, iteration, _ in event.path:
+        if step.params.get("length"):
+            return step.place.source, step.place.backward, step.params["length"], iteration
+    return None
+
+
+def _aligned(sharded: Body, single: Body) -> Iterator[tuple[Step, Step]]:
+    """The steps that come from the same expression. Shapes and the device count can add steps to either side."""
+    texts = [[_text(step) for step in body.steps] for body in (sharded, single)]
+    blocks: Sequence[tuple[int, int, int]] = [(0, 0, len(texts[0]))]
+    if texts[0] != texts[1]:
+        blocks = difflib.SequenceMatcher(None, texts[0], texts[1], autojunk=False).get_matching_blocks()
+    for start, other, count in blocks:
+        for step, twin in zip(sharded.steps[start : start + count], single.steps[other : other + count], strict=True):
+            yield step, twin
+            if step.params.get("length") == twin.params.get("length") and len(step.bodies) == len(twin.bodies):
+                for bodies in zip(step.bodies, twin.bodies, strict=True):
+                    yield from _aligned(*bodies)
+
+
+def _text(step: Step) -> object:
+    return step.name, step.place.stack, step.place.backward, len(step.outputs)
+
+
+def _moment(event: Event, twins: dict[Step, Step]) -> _Moment:
+    around = [n for step, iteration, body in event.path for n in (twins.get(step, step).number, iteration, body)]
+    return (*around, twins.get(event.step, event.step).number, math.inf, event.position)

@@ -1,0 +1,166 @@
+"""A program run one step at a time in this process, which plays every device.
+
+It does what the program says, without the partitioner. It needs no other rank, so it cannot leave one waiting.
+"""
+
+import math
+import weakref
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pipeline.localize.grid import Blocks, distinct
+from pipeline.localize.limits import Limits
+from pipeline.localize.operations import evaluate
+from pipeline.localize.steps import Body, Step
+from pipeline.runtime.outputs import Array
+
+# Comparing a value takes a few copies of it, some in double precision.
+_WORKING_COPIES = 6
+
+Rewrite = Callable[[Step, list[Blocks]], list[Blocks]]  # in the place of `evaluate`
+Path = tuple[tuple[Step, int, int], ...]  # for each loop or cond around a step: it, the iteration, and which body
+
+
+@dataclass(eq=False)
+class Value:
+    blocks: Blocks  # a watcher may replace them
+    history: int = 0  # the bits of the steps that it came through
+    producer: Step | None = None
+
+
+@dataclass(frozen=True)
+class Event:
+    """One result of a step. A loop or a cond has the values that its body ended with as operands."""
+
+    path: Path
+    step: Step
+    position: int
+    operands: list[Value]
+    result: Value
+
+
+Events = Generator[Event, None, list[Value]]
+
+
+class Rehearsal:
+    def __init__(
+        self, body: Body, inputs: Sequence[Array], devices: int, limits: Limits, rewrites: Mapping[Step, Rewrite] = {}
+    ) -> None:
+        self._body, self._devices, self._limits, self._rewrites = body, devices, limits, rewrites
+        self.inputs = [Value([array] * devices) for array in inputs]
+        self.outputs: list[Value] = []
+
+    def events(self) -> Generator[Event]:
+        self.outputs = yield from self._run(self._body, self.inputs, ())
+
+    def finish(self, watch: Callable[[Event], None] = lambda _: None) -> list[Value]:
+        with np.errstate(all="ignore"):
+            for event in self.events():
+                watch(event)
+        return self.outputs
+
+    def computed(self, step: Step, operands: list[Blocks]) -> list[Blocks]:
+        rewrite = self._rewrites.get(step)
+        return rewrite(step, operands) if rewrite else evaluate(step, operands, self._devices)
+
+    def _run(self, body: Body, inputs: Sequence[Value], path: Path) -> Events:
+        values = dict(zip(body.inputs, inputs, strict=True))
+        for step in body.steps:
+            operands = [values[slot] for slot in step.inputs]
+            self._limits.require(_WORKING_COPIES * _result_bytes(step) * (self._devices if step.place.manual else 1))
+            run = {"scan": self._scan, "while": self._while, "cond": self._cond}.get(step.name, self._plain)
+            values.update(zip(step.outputs, (yield from run(step, operands, path)), strict=True))
+            for slot in {*step.inputs, *step.outputs}:
+                if body.last_uses.get(slot) is step:
+                    del values[slot]
+        return [values[slot] for slot in body.outputs]
+
+    def _plain(self, step: Step, operands: list[Value], path: Path) -> Events:
+        if step.name == "take":
+            loop, iteration, _ = path[-1]
+            row = loop.params["length"] - 1 - iteration if loop.params["reverse"] else iteration
+            results = [_each(lambda block: block[row, ...], operands[0].blocks)]
+        else:
+            results = self.computed(step, [operand.blocks for operand in operands])
+        return (yield from self._announce(step, path, [(operands, blocks) for blocks in results]))
+
+    def _scan(self, step: Step, operands: list[Value], path: Path) -> Events:
+        first, count = step.params["consts"], step.params["carry"]
+        consts, carry, stacked = operands[:first], operands[first : first + count], operands[first + count :]
+        rows = []
+        for iteration in range(step.params["length"]):
+            results = yield from self._run(step.bodies[0], [*consts, *carry, *stacked], (*path, (step, iteration, 0)))
+            carry = results[:count]
+            rows.append(results[count:])
+        ends = [([value], value.blocks) for value in carry]
+        for column in zip(*(rows[::-1] if step.params["reverse"] else rows), strict=True):
+            ends.append((list(column), _each(lambda *items: np.stack(items), *(value.blocks for value in column))))
+        if not rows:
+            assert step.eqn is not None
+            avals: list[Any] = [variable.aval for variable in step.eqn.outvars[count:]]
+            ends += [([], [np.zeros(aval.shape, aval.dtype)] * self._devices) for aval in avals]
+        return (yield from self._announce(step, path, ends))
+
+    def _while(self, step: Step, operands: list[Value], path: Path) -> Events:
+        first, second = step.params["cond_nconsts"], step.params["cond_nconsts"] + step.params["body_nconsts"]
+        carry, decisions = operands[second:], list[Value]()
+        while True:
+            tested, stepped = ((*path, (step, len(decisions), body)) for body in (0, 1))
+            decisions += yield from self._run(step.bodies[0], [*operands[:first], *carry], tested)
+            going = decisions[-1].blocks
+            if not any(block.any() for block in going):
+                return (yield from self._announce(step, path, [([v, *decisions], v.blocks) for v in carry]))
+            results = yield from self._run(step.bodies[1], [*operands[first:second], *carry], stepped)
+            if not all(block.all() for block in going):  # some devices, or under vmap some rows, have finished
+                ends = [
+                    ([new, old, decisions[-1]], _each(_unless_finished, going, new.blocks, old.blocks))
+                    for new, old in zip(results, carry, strict=True)
+                ]
+                results = yield from self._announce(step, (*path, (step, len(decisions) - 1, 2)), ends)
+            carry = results
+
+    def _cond(self, step: Step, operands: list[Value], path: Path) -> Events:
+        taken = [int(np.clip(block, 0, len(step.bodies) - 1)) for block in operands[0].blocks]
+        results = {}
+        for branch in sorted(set(taken)):
+            results[branch] = yield from self._run(step.bodies[branch], operands[1:], (*path, (step, 0, branch)))
+        ends = [
+            (
+                [*(values[position] for values in results.values()), operands[0]],
+                [results[branch][position].blocks[device] for device, branch in enumerate(taken)],
+            )
+            for position in range(len(step.outputs))
+        ]
+        return (yield from self._announce(step, path, ends))
+
+    def _announce(self, step: Step, path: Path, results: list[tuple[list[Value], Blocks]]) -> Events:
+        values = []
+        for position, (operands, blocks) in enumerate(results):
+            value = Value(blocks, step.bit, step)
+            for operand in operands:
+                value.history |= operand.history
+            size = sum(block.nbytes for block in distinct(blocks))
+            self._limits.held_bytes += size
+            weakref.finalize(value, self._limits.release, size)
+            values.append(value)
+            yield Event(path, step, position, operands, value)
+        return values
+
+
+def _each(compute: Callable[..., Array], *operands: Blocks) -> Blocks:
+    """For every device, but once for those that share their operands."""
+    own = list(zip(*operands, strict=True))
+    results = {key: compute(*arrays) for key, arrays in {tuple(map(id, arrays)): arrays for arrays in own}.items()}
+    return [results[tuple(map(id, arrays))] for arrays in own]
+
+
+def _unless_finished(going: Array, new: Array, old: Array) -> Array:
+    return np.where(going.reshape(going.shape + (1,) * (new.ndim - going.ndim)), new, old)
+
+
+def _result_bytes(step: Step) -> int:
+    avals: list[Any] = [variable.aval for variable in step.eqn.outvars] if step.eqn else []
+    return sum(math.prod(aval.shape) * aval.dtype.itemsize for aval in avals)

@@ -1,1 +1,0 @@
-"""Typed data that the other packages pass among themselves. It needs only the standard library."""

@@ -1,0 +1,1 @@
+"""Right or wrong: a result against its reference."""

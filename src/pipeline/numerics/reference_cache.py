@@ -1,0 +1,104 @@
+"""A reference's answer, kept so that a sweep's other jobs need not compile and run it again.
+With it goes the compiled program that makes the inputs.
+
+It serves only the very same program on the very same inputs, and can only confirm a result: one that it does not
+confirm is held against a reference of its own.
+"""
+
+import dataclasses
+import io
+import socket
+import zipfile
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pipeline import provenance
+from pipeline.numerics import tolerance
+from pipeline.numerics.reference import Reference
+from pipeline.numerics.tolerance import Gap
+from pipeline.runtime import generating
+from pipeline.runtime.outputs import Block, Output
+
+_MOST_BYTES = 1 << 20  # of outputs, since it stays in the sweep folder
+
+
+@dataclass(frozen=True)
+class ReferenceCache:
+    """Where the jobs of a sweep keep one problem's answer."""
+
+    content: bytes | None
+    put: Callable[[bytes], None]
+
+
+@dataclass(frozen=True)
+class CachedOutputs:
+    """An `Answer` that knows no noise, and can learn none."""
+
+    outputs: list[Output]
+    sway: dict[str, Gap]
+    unsharded_bytes: int
+    narrow_step = None
+    input_mass = 0.0
+
+    @cached_property
+    def extents(self) -> list[Gap]:
+        return [tolerance.extent(output.blocks[0].data) for output in self.outputs]
+
+    def noise(self, path: str) -> None:
+        return None
+
+    def probe(self, dtype: Any) -> bool:
+        return False
+
+
+def keep(reference: Reference, shelf: ReferenceCache) -> None:
+    """For a reference that has been run."""
+    answer, unsharded_bytes = reference.real, reference.unsharded.compiled_bytes
+    if reference.narrow_types or unsharded_bytes is None or reference.truth.output_bytes > _MOST_BYTES:
+        return
+    arrays = [output.blocks[0].data for output in answer.outputs]
+    plain = all(o.dtype == a.dtype and np.isfinite(a).all() for o, a in zip(answer.outputs, arrays, strict=True))
+    if plain and answer.sway and (identity := reference.identity):
+        content = io.BytesIO()
+        np.savez_compressed(
+            content,
+            *arrays,
+            allow_pickle=False,
+            identity=identity,
+            paths=[output.path for output in answer.outputs],
+            sway=[dataclasses.astuple(answer.sway.get(output.path, Gap())) for output in answer.outputs],
+            unsharded_bytes=unsharded_bytes,
+            generator=np.frombuffer(generating.packed(reference.inputs, reference.device), np.uint8),
+            compiled_by=_compiler(),
+        )
+        shelf.put(content.getvalue())
+
+
+def recall(reference: Reference, shelf: ReferenceCache) -> CachedOutputs | None:
+    if shelf.content is None:
+        return None
+    try:
+        kept = dict(np.load(io.BytesIO(shelf.content)))
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):  # a lost node can leave a stump
+        return None
+    if kept["identity"].item() != reference.identity:
+        return None
+    if kept.get("compiled_by") == _compiler() and kept["generator"].size:
+        generating.unpack(kept["generator"].tobytes(), reference.inputs, reference.device)
+    arrays = {path: kept[f"arr_{position}"] for position, path in enumerate(kept["paths"].tolist())}
+    outputs = [
+        Output(path, data.shape, data.dtype, None, [Block("device 0", tuple((0, n) for n in data.shape), data)])
+        for path, data in arrays.items()
+    ]
+    sway = {path: Gap(*pair) for path, pair in zip(arrays, kept["sway"].tolist(), strict=True)}
+    return CachedOutputs(outputs, sway, kept["unsharded_bytes"].item())
+
+
+def _compiler() -> str:
+    """Machine code serves only the processor and the runtime that it was made for."""
+    return f"{socket.gethostname()} {provenance.cpu_model()} {provenance.versions()}"

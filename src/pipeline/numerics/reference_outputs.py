@@ -1,0 +1,120 @@
+"""The reference's outputs in one precision, and the rounding noise in them."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pipeline.failures import first_line
+from pipeline.numerics import tolerance
+from pipeline.numerics.one_device import OneDevice
+from pipeline.numerics.tolerance import Gap, Noise
+from pipeline.program import perturb
+from pipeline.runtime.outputs import Array, Output
+
+# How often the computation is rounded differently before a result is called wrong. A ReLU near zero switches in only
+# some of these runs, so a few would miss it.
+_PROBES = 16
+_REGROUPED = 4  # the last ones, since regrouping costs a compile
+SWAY_UNITS = 256
+
+
+class ReferenceOutputs:
+    """`runs` are the reference and, if that is the user's own, `fn`. Both round: a sum that cancels is exact in a
+    float64 reference, but not in `fn`.
+    """
+
+    def __init__(
+        self,
+        truth: OneDevice,
+        runs: Callable[[], Sequence[OneDevice]],
+        inputs: Callable[[OneDevice], list[jax.Array]],
+        narrow_step: float | None = None,
+    ) -> None:
+        self.truth, self._runs, self._inputs = truth, runs, inputs
+        self.narrow_step = narrow_step  # the epsilon of the coarsest narrow type, if it computes in any
+        self._noise: dict[str, Noise] = {}
+        self._probes: Counter[int] = Counter()  # by the width of the floats that they were for
+        self._undisturbed: dict[OneDevice, dict[str, Array]] = {}
+
+    @cached_property
+    def outputs(self) -> list[Output]:
+        return self.truth(self.arguments(self.truth))
+
+    @cached_property
+    def extents(self) -> list[Gap]:
+        return [tolerance.extent(output.blocks[0].data) for output in self.outputs]
+
+    def noise(self, path: str) -> Noise | None:
+        return self._noise.get(path)
+
+    def probe(self, dtype: Any) -> bool:
+        """Learn more about the noise in the outputs of that type. False when there is no more to learn."""
+        bits = self._rounding_bits(dtype)
+        if bits is None or (number := self._probes[bits]) == _PROBES:
+            return False
+        self._probes[bits] += 1
+        for run in self._runs():
+            try:
+                arguments = self.arguments(run, nudge_from=bits, salt=number)
+                self.learn_from(run(arguments, max(0, number + 1 + _REGROUPED - _PROBES)), run, bits)
+            except Exception as error:  # the tolerance then stays as tight as it was
+                print(f"A probe of the rounding noise failed: {first_line(error)}", file=sys.stderr)
+        return True
+
+    def learn_from(self, outputs: list[Output], run: OneDevice, bits: int) -> None:
+        """`outputs` differ from `run`'s own only by rounding."""
+        if run not in self._undisturbed:
+            undisturbed = self.outputs if run is self.truth else run(self.arguments(run))
+            self._undisturbed[run] = {output.path: output.blocks[0].data for output in undisturbed}
+        shapes = {output.path: output.shape for output in self.outputs if self._rounding_bits(output.dtype) == bits}
+        for output in outputs:
+            if shapes.get(output.path) == output.shape:
+                moved = tolerance.distance(output.blocks[0].data, self._undisturbed[run][output.path])
+                moved = np.where(np.isfinite(moved), moved, 0).astype(np.float64 if bits == 64 else np.float32)
+                known = self._noise.get(output.path)
+                self._noise[output.path] = Noise(np.asarray(np.maximum(moved, known.elements) if known else moved))
+
+    @cached_property
+    def sway(self) -> dict[str, Gap]:
+        """How far each output moves when the inputs move by SWAY_UNITS in the last place, or by one narrow unit."""
+        try:
+            arguments = self.arguments(self.truth, nudge_from=16, salt=_PROBES, units=SWAY_UNITS)
+            return tolerance.gaps(self.truth(arguments), self.outputs)
+        except Exception as error:
+            print(f"A probe of the rounding noise failed: {first_line(error)}", file=sys.stderr)
+            return {}
+
+    @cached_property
+    def input_mass(self) -> float:
+        """The sum of |x| + x^2 over the float inputs, which bounds what sums and products of them can lose."""
+        return sum(float(_mass(leaf)) for leaf in self._inputs(self.truth) if perturb.float_bits(leaf.dtype))
+
+    def arguments(
+        self, run: OneDevice, nudge_from: int | None = None, salt: int = 0, units: int = 1
+    ) -> tuple[Any, ...]:
+        leaves = self._inputs(run)
+        for position, leaf in enumerate(leaves if nudge_from else ()):
+            # Narrower inputs are exact as far as a wider result is concerned.
+            if (perturb.float_bits(leaf.dtype) or 0) >= (nudge_from or 0) and not leaf.weak_type:
+                step = self.narrow_step or units * tolerance.epsilon(leaf.dtype)
+                leaves[position] = perturb.nudged(leaf, salt, step)
+        return run.program.inputs.tree(leaves)
+
+    def _rounding_bits(self, dtype: Any) -> int | None:
+        """The width of the floats whose rounding reaches an output. Narrow ones flip integers too, as in an argmax."""
+        if self.narrow_step:
+            return 16
+        bits = perturb.float_bits(dtype)
+        return bits and (32 if self.truth.widening else max(bits, 16))
+
+
+@jax.jit
+def _mass(leaf: jax.Array) -> jax.Array:
+    size = jnp.nan_to_num(jnp.abs(leaf).astype(jnp.float32), posinf=0)
+    return jnp.sum(size + size**2)

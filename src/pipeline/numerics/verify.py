@@ -1,0 +1,198 @@
+"""Comparing every leaf, shard and replica of a result, on every rank, with the reference on rank 0."""
+
+import hashlib
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import numpy as np
+
+from pipeline.numerics import tolerance
+from pipeline.numerics.reference_cache import CachedOutputs
+from pipeline.numerics.reference_outputs import SWAY_UNITS, ReferenceOutputs
+from pipeline.numerics.tolerance import Deviation, Gap, Rule
+from pipeline.program.perturb import float_bits
+from pipeline.runtime.inputs import raw_bytes
+from pipeline.runtime.outputs import Block, Bounds, Output
+from pipeline.runtime.process_group import ProcessGroup
+
+# An error beyond this part of a leaf's largest value is not put down to rounding without a second look.
+_DROWNED = 0.1
+
+_Answer = ReferenceOutputs | CachedOutputs
+_Signature = list[tuple[str, tuple[int, ...], str]]
+
+
+@dataclass(frozen=True)
+class Judgement:
+    status: Literal["ok", "wrong", "unchecked"]
+    reason: str | None = None
+    error: float | None = None
+    tolerance: float | None = None
+    replicas_differ: bool = False
+    leaves: dict[str, "Compared"] = field(default_factory=dict)  # by path; none if the structures differ
+
+    @property
+    def severity(self) -> tuple[int, float]:
+        return ("ok", "unchecked", "wrong").index(self.status), math.inf if self.error is None else self.error
+
+
+@dataclass(frozen=True)
+class Compared:
+    """One leaf against the reference's."""
+
+    wrong: bool
+    gap: Gap
+    extent: Gap  # of the reference
+    sway: Gap
+    allowed: float | None  # about the most that an element may be off; None for integers
+
+
+def mismatch(outputs: list[Output], answer: _Answer | None, ranks: ProcessGroup) -> Judgement | None:
+    """Of leaves, shapes or types. `judge` takes it that there is none."""
+    signatures = ranks.gather(_signature(outputs))
+    reason = ranks.broadcast(_mismatch(signatures, answer.outputs) if answer else None)
+    return Judgement("wrong", reason) if reason else None
+
+
+def judge(outputs: list[Output], answer: _Answer | None, rule: Rule, ranks: ProcessGroup) -> Judgement:
+    """Every rank calls this and gets the same judgement. Only rank 0 has the answer."""
+    judgements, leaves = [], {}
+    for position, output in enumerate(outputs):
+        copies, differing = _distinct_copies(output, ranks)
+        if answer is None:
+            list(_collected(output, copies, ranks))
+            continue
+        expected, extent = answer.outputs[position], answer.extents[position]
+        gaps: dict[Bounds, Gap] = {}
+        wrong = False
+        for block in (block for blocks in _collected(output, copies, ranks) for block in blocks):
+            judgement, gap = _judge_block(block, expected, extent, answer, rule)
+            judgements.append(replace(judgement, replicas_differ=block.bounds in differing))
+            gaps[block.bounds] = max(gap, gaps.get(block.bounds, gap), key=lambda gap: gap.length)
+            wrong |= judgement.status == "wrong"
+        sway = Gap() if rule.kind == "coarse" else answer.sway.get(output.path, Gap())
+        allowed = _most_allowed(expected, extent, sway, answer, rule)
+        leaves[output.path] = Compared(wrong, Gap.joined(gaps.values()), extent, sway, allowed)
+    worst = max(judgements, key=lambda judgement: judgement.severity, default=Judgement("ok", None, 0.0, 0.0))
+    # Copies that differ only by rounding are all right.
+    differ = any(judgement.replicas_differ and judgement.status == "wrong" for judgement in judgements)
+    return ranks.broadcast(replace(worst, replicas_differ=differ, leaves=leaves))
+
+
+def _signature(outputs: list[Output]) -> _Signature:
+    return [(output.path, tuple(output.shape), str(output.dtype)) for output in outputs]
+
+
+def _mismatch(signatures: list[_Signature], expected: list[Output]) -> str | None:
+    wanted = _signature(expected)
+    if not wanted:
+        return "The reference returns no array, so there is nothing to compare; return the result."
+    for rank, got in enumerate(signatures):
+        where = f" on rank {rank}" if rank else ""
+        paths, wanted_paths = [leaf[0] for leaf in got], [leaf[0] for leaf in wanted]
+        if paths != wanted_paths:
+            return f"The result{where} has the leaves {paths[:8]}, but the reference has {wanted_paths[:8]}."
+        for (path, shape, dtype), (_, wanted_shape, wanted_dtype) in zip(got, wanted, strict=True):
+            if shape != wanted_shape:
+                return f"{path}{where} has shape {shape}, but the reference has {wanted_shape}."
+            if dtype != wanted_dtype:
+                return f"{path}{where} has dtype {dtype}, but the reference has {wanted_dtype}."
+    return None
+
+
+def _distinct_copies(output: Output, ranks: ProcessGroup) -> tuple[list[list[tuple[int, int]]], set[Bounds]]:
+    """For each region, one (rank, block) of every distinct content; and the regions with more than one.
+
+    So a replicated array crosses the network once, however many devices hold it.
+    """
+    alone = output.sharding is not None and output.sharding.is_fully_addressable == (ranks.size == 1)
+    alone = alone and _holds_each_element_once(output)
+    digests = [(block.bounds, b"" if alone else _digest(block)) for block in output.blocks]
+    holders: dict[Bounds, dict[bytes, tuple[int, int]]] = defaultdict(dict)
+    for rank, blocks in enumerate(ranks.gather(digests)):
+        for position, (bounds, digest) in enumerate(blocks):
+            holders[bounds].setdefault(digest, (rank, position))
+    copies = [list(by_digest.values()) for by_digest in holders.values()]
+    return ranks.broadcast(copies), {bounds for bounds, by_digest in holders.items() if len(by_digest) > 1}
+
+
+def _holds_each_element_once(output: Output) -> bool:
+    assert output.sharding is not None
+    shard = math.prod(output.sharding.shard_shape(tuple(output.shape)))
+    return shard * output.sharding.num_devices == math.prod(output.shape)
+
+
+def _digest(block: Block) -> bytes:
+    return hashlib.sha256(raw_bytes(block.data)).digest()
+
+
+def _collected(output: Output, copies: list[list[tuple[int, int]]], ranks: ProcessGroup) -> Iterator[list[Block]]:
+    """The blocks on rank 0, one copy of each region at a time, so that it never holds more than one leaf."""
+    for wave in range(max(map(len, copies), default=0)):
+        wanted = [holders[wave] for holders in copies if wave < len(holders)]
+        mine = [output.blocks[position] for rank, position in wanted if rank == ranks.rank]
+        yield [
+            replace(block, holder=f"{block.holder} (rank {rank})") if ranks.size > 1 else block
+            for rank, blocks in enumerate(ranks.gather(mine))
+            for block in blocks
+        ]
+
+
+def _judge_block(block: Block, expected: Output, extent: Gap, answer: _Answer, rule: Rule) -> tuple[Judgement, Gap]:
+    whole, bits = expected.blocks[0].data, float_bits(expected.dtype)
+    region = tuple(slice(*bound) for bound in block.bounds)
+    while True:  # noise is measured only as far as it takes to explain the error
+        noise = answer.noise(expected.path)
+        worst = tolerance.deviation(block.data, whole, region, noise, rule, _typical(expected, extent))
+        beyond = worst.offenders > rule.strays(block.data.size)
+        if not (beyond and rule.kind != "fixed" and math.isfinite(worst.error) and answer.probe(expected.dtype)):
+            break
+    error = worst.error if math.isfinite(worst.error) else None
+    if beyond:
+        reason = _describe(worst, expected.path, block, exact=bits is None)
+        return Judgement("wrong", reason, error, worst.tolerance), worst.gap
+    if bits and noise and rule.kind in ("full", "loose") and _drowned(worst, expected, extent, answer):
+        reason = (
+            f"{expected.path} on {block.holder} is off by {worst.error:.3g}, but rounding alone moves it as far, "
+            "so right and wrong cannot be told apart; use fewer steps or a wider dtype, or set TOLERANCE."
+        )
+        return Judgement("unchecked", reason, error, worst.tolerance), worst.gap
+    return Judgement("ok", None, error, worst.tolerance), worst.gap
+
+
+def _drowned(worst: Deviation, expected: Output, extent: Gap, answer: _Answer) -> bool:
+    """Whether the computation is chaotic. A sum that cancels is all noise too, but small beside its terms."""
+    if worst.error <= _DROWNED * extent.largest:
+        return False
+    eps = answer.narrow_step or tolerance.epsilon(expected.dtype)
+    return 0 < answer.input_mass * min(100 * eps, 0.05) < worst.total_error
+
+
+def _typical(expected: Output, extent: Gap) -> float:
+    return extent.length / math.sqrt(max(1, math.prod(expected.shape)))
+
+
+def _most_allowed(expected: Output, extent: Gap, sway: Gap, answer: _Answer, rule: Rule) -> float | None:
+    """The allowance of a leaf's largest element, once the noise is measured in full. The sway foretells that."""
+    if not float_bits(expected.dtype):
+        return None
+    largest = np.array(extent.largest).astype(np.abs(np.zeros((), expected.dtype)).dtype)
+    allowed = float(rule.allowance(largest, None, None, _typical(expected, extent)))
+    if rule.kind == "fixed":
+        return allowed
+    noise = answer.noise(expected.path)
+    foretold = sway.largest / (1 if answer.narrow_step else SWAY_UNITS)
+    return max(allowed, tolerance.NOISE_FACTOR * max(foretold, noise.largest if noise else 0.0))
+
+
+def _describe(worst: Deviation, path: str, block: Block, *, exact: bool) -> str:
+    at = f" at {list(worst.index)}" if worst.index else ""
+    values = f"{path} on {block.holder} is {worst.actual!s}{at} where the reference has {worst.expected!s}"
+    count = f"; {worst.offenders:,} of its {block.data.size:,} elements there are wrong" if block.data.size > 1 else ""
+    if not math.isfinite(worst.error):
+        return f"{values}{count}."
+    allowed = "integers must be exact" if exact else f"the tolerance is {worst.tolerance:.3g}"
+    return f"{values}: an error of {worst.error:.3g}, and {allowed}{count}."

@@ -1,0 +1,1 @@
+"""One traced `Program`: its traversal, its passes and its compilation."""

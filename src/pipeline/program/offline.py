@@ -1,0 +1,122 @@
+"""Devices that can be compiled for but not run on, so that a GPU program can be read without a GPU."""
+
+import collections
+import contextlib
+import contextvars
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental import topologies
+
+from pipeline import private_jax
+from pipeline.targets import Target, installed_cuda_version, require_compiler
+
+# Newer XLA loads cuDNN to compile a call of it. Under a name that it does not know, it leaves the call as it is.
+_CUDNN_SUFFIX = "$planned" if jax.__version_info__ >= (0, 11) else ""
+_UNLESS_SET = {
+    # Autotuning would choose between Triton and cuBLAS for each matmul. Without it, Triton's take half of the compile,
+    # and some fail. The collectives are the same with either.
+    "xla_gpu_enable_triton_gemm": False,
+    "xla_gpu_disable_gpuasm_optimizations": True,  # the machine code is never run
+}
+COMPILER_OPTIONS: dict[str, Any] = {
+    "xla_gpu_autotune_level": 0,  # it times kernels on the card, and there is none
+    **({"xla_gpu_mock_custom_calls": True} if _CUDNN_SUFFIX else {}),
+    **{name: value for name, value in _UNLESS_SET.items() if name not in os.environ.get("XLA_FLAGS", "")},
+}
+_CUDNN = (9, 10)
+_MOST_KERNEL_BYTES = 2**24  # XLA reads and writes the whole file in each compile
+_kernels: contextvars.ContextVar[Path] = contextvars.ContextVar("kernels")
+
+
+def compiled_for_target(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    options = dict(COMPILER_OPTIONS)
+    if kernels := _kernels.get(None):
+        if kernels.exists() and kernels.stat().st_size > _MOST_KERNEL_BYTES:
+            kernels.unlink()
+        options["xla_gpu_kernel_cache_file"] = str(kernels)
+    with private_jax.cudnn_calls_renamed(_CUDNN_SUFFIX):
+        return lowered.compile(options)
+
+
+@contextlib.contextmanager
+def kernels_shared() -> Iterator[None]:
+    """Making machine code is half of a compile. Meanwhile, this thread makes it once for a kernel that recurs."""
+    with tempfile.TemporaryDirectory(prefix="shardsweep-kernels-") as folder:
+        token = _kernels.set(Path(folder, "kernels"))
+        try:
+            yield
+        finally:
+            _kernels.reset(token)
+
+
+def target_devices(target: Target, count: int, gpus_per_node: int | None = None) -> list[jax.Device]:
+    """`count` cards of a GPU target, filling one node after another. See `compiled_for_target`."""
+    if target.platform != "gpu" or target.gpus_per_node is None:
+        raise ValueError(f"{target.name} is not a GPU target")
+    if count < 1:
+        raise ValueError(f"cannot compile for {count} devices")
+    require_compiler(target)
+    per_node = min(count, gpus_per_node or target.gpus_per_node)
+    nodes = -(-count // per_node)
+    topology = topologies.get_topology_desc(
+        target.name, "cuda", target_config=_target_config(target), topology=f"1x{nodes}x{per_node}"
+    )
+    return list(topology.devices[:count])
+
+
+def is_absent(mesh: jax.sharding.Mesh) -> bool:
+    """Whether it is a mesh of `target_devices`. On a machine with a card of its own, the platform does not tell."""
+    device = mesh.devices.flat[0]
+    return device.platform != "cpu" and device not in jax.devices()
+
+
+def cards_per_node(mesh: jax.sharding.Mesh) -> int:
+    """Of a mesh of `target_devices`, which have one process for each node."""
+    return max(collections.Counter(device.process_index for device in mesh.devices.flat).values())
+
+
+@contextlib.contextmanager
+def tracing_for(mesh: jax.sharding.Mesh) -> Iterator[None]:
+    """What `jax.set_mesh` is to devices that are present."""
+    capability = mesh.devices.flat[0].compute_capability
+    with (
+        jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
+        private_jax.absent_cudnn(_CUDNN, capability),
+        private_jax.cudnn_calls_renamed(_CUDNN_SUFFIX),
+    ):
+        yield
+
+
+def _target_config(target: Target) -> str:
+    """XLA's GpuTargetConfigProto as text. The limits at its end are those of every card in conf/target."""
+    major, minor = str(target.compute_capability).split(".")
+    return f"""
+        platform_name: "CUDA"
+        device_description_str: "{target.name}"
+        dnn_version_info {{ major: {_CUDNN[0]} minor: {_CUDNN[1]} }}
+        runtime_version {{ major: {installed_cuda_version()} minor: 0 }}
+        gpu_device_info {{
+            cuda_compute_capability {{ major: {major} minor: {minor} }}
+            core_count: {target.core_count}
+            fpus_per_core: {target.fpus_per_core}
+            clock_rate_ghz: {target.clock_rate_ghz}
+            device_memory_size: {target.device_memory_size}
+            memory_bandwidth: {target.memory_bandwidth}
+            l2_cache_size: {target.l2_cache_size}
+            shared_memory_per_core: {target.shared_memory_per_core}
+            shared_memory_per_block_optin: {target.shared_memory_per_block_optin}
+            shared_memory_per_block: 49152
+            threads_per_block_limit: 1024
+            threads_per_warp: 32
+            threads_per_core_limit: 2048
+            registers_per_core_limit: 65536
+            registers_per_block_limit: 65536
+            block_dim_limit_x: 2147483647
+            block_dim_limit_y: 65535
+            block_dim_limit_z: 65535
+        }}"""

@@ -1,0 +1,234 @@
+"""The sweep folder, which is the truth: everything else is a view of it. docs/results.md has its layout."""
+
+import contextlib
+import dataclasses
+import shutil
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pipeline.config import schema
+from pipeline.config.sections import Cluster, Config
+from pipeline.errors import UsageError
+from pipeline.privacy import public_config
+from pipeline.results.axes import Axes
+from pipeline.results.files import names_in, read_json, write_atomically, write_json
+from pipeline.results.points import Point, WorkloadInfo
+from pipeline.results.records import FORMAT, Record, Results, SweepInfo
+from pipeline.results.validation import DamagedError, converted, valid_record
+from pipeline.wording import clipped
+
+_OURS = (
+    *("sweep.json", "config.yaml", "results.json", "results.csv", "report.html"),
+    *("points", "programs", "traces", "plots", "source", "jobs"),
+)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """What a sweep set out to do. It is written once; a search adds the points that it found."""
+
+    sweep: SweepInfo
+    cwd: str
+    environment: dict[str, str]  # the variables that shape a measurement, as they were at submission
+    workloads: dict[str, WorkloadInfo]
+    points: list[Point]
+
+    @cached_property
+    def config(self) -> Config:
+        config: Config = schema.build(Config, self.sweep["config"])
+        return config
+
+    @property
+    def planning(self) -> bool:
+        return self.sweep["verb"] == "plan"
+
+    @property
+    def platform(self) -> str:
+        return self.config.target.platform if self.planning else self.config.cluster.platform
+
+
+class SweepFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path.resolve()
+        self.source = self.path / "source"
+        self.jobs = self.path / "jobs"
+        self.cancelled = self.path / "cancelled"
+        self.damaged: dict[str, str] = {}  # by point: what is wrong with its record's file
+
+    def refuse_if_taken(self) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise UsageError(f"out={self.path} is a file; name a new folder.")
+        if (self.path / "sweep.json").exists() or (self.path / "results.json").exists():
+            raise UsageError(f"{self.path} already holds a sweep; `resume` it, or choose another out.")
+        if taken := [name for name in _OURS if (self.path / name).exists()]:
+            raise UsageError(
+                f"{self.path} already holds '{taken[0]}', which a sweep would overwrite; choose another out."
+            )
+
+    def create(self, manifest: Manifest, source: Path) -> None:
+        """The manifest comes last, so a folder that has one is whole."""
+        self.refuse_if_taken()
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            self.source.mkdir()  # only one of two sweeps that start at once gets past this
+        except FileExistsError:
+            raise UsageError(f"{self.path} already holds a sweep; `resume` it, or choose another out.") from None
+        try:
+            shutil.copytree(source, self.source, dirs_exist_ok=True)
+            (self.path / "points").mkdir()  # now, since NFS would remember for a minute that it was missing
+            self._write_settings(manifest)
+        except BaseException:
+            self.discard()
+            raise
+
+    def replace_points(self, points: list[Point]) -> None:
+        """For a search, which knows its points only at its end."""
+        self._write_manifest(dataclasses.replace(self.manifest, points=points))
+        del self.manifest
+
+    def replace_cluster(self, cluster: Cluster) -> None:
+        sweep = self.manifest.sweep.copy()
+        sweep["config"] = sweep["config"] | {"cluster": dataclasses.asdict(cluster)}
+        self._write_settings(dataclasses.replace(self.manifest, sweep=sweep))
+        del self.manifest
+
+    def _write_settings(self, manifest: Manifest) -> None:
+        from pipeline.config.config_text import as_sweep_file, literal  # here, since no rank needs YAML
+
+        config_yaml = as_sweep_file(public_config(literal(manifest.sweep["config"])))
+        write_atomically(self.path / "config.yaml", config_yaml)
+        self._write_manifest(manifest)
+
+    def _write_manifest(self, manifest: Manifest) -> None:
+        write_json(self.path / "sweep.json", {"format": FORMAT, **dataclasses.asdict(manifest)}, mode=0o600)
+
+    def discard(self) -> None:
+        """Undo `create`, for a sweep of which nothing was launched."""
+        for path in (self.path / name for name in _OURS):
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)
+        for lock in self.path.glob(".*.lease"):
+            lock.unlink(missing_ok=True)
+        if not any(self.path.iterdir()):
+            self.path.rmdir()
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        _read_versioned(self.path / "results.json")  # refuses a newer format
+        path = self.path / "sweep.json"
+        content = _read_versioned(path)
+        if content is None:
+            problem = "is damaged" if path.exists() else "does not exist"
+            raise UsageError(f"{self.path} cannot be opened as a sweep folder: its sweep.json {problem}.")
+        try:
+            return converted(content, Manifest)
+        except DamagedError as error:
+            raise UsageError(f"{self.path} cannot be opened: its sweep.json is damaged ({error}).") from None
+
+    def stored_results(self) -> Results | None:
+        return read_results(self.path / "results.json")
+
+    def write_record(self, record: Record) -> None:
+        """With its texts cut to a size that can be shown. The rank's log has them whole."""
+        record = record.copy()
+        record["reason"] = record["reason"] and clipped(record["reason"])
+        if failure := record["failure"]:
+            record["failure"] = failure | {"traceback": failure["traceback"] and clipped(failure["traceback"])}
+        write_json(self._record_path(record["id"]), record)
+
+    def write_program(self, point_id: str, text: str) -> None:
+        write_atomically(self.path / "programs" / f"{point_id}.txt", text, durable=False)
+
+    def write_trace(self, point_id: str, trace: bytes) -> str:
+        """Returns its path within the folder."""
+        name = f"traces/{point_id}.json.gz"
+        write_atomically(self.path / name, trace, durable=False)
+        return name
+
+    def write_answer(self, name: str, content: bytes) -> None:
+        write_atomically(self.jobs / "answers" / f"{name}.npz", content, durable=False)
+
+    def read_answer(self, name: str) -> bytes | None:
+        with contextlib.suppress(OSError):  # the job then works it out
+            return (self.jobs / "answers" / f"{name}.npz").read_bytes()
+        return None
+
+    def read_record(self, point_id: str) -> Record | None:
+        path = self._record_path(point_id)
+        try:
+            return self._own_record(read_json(path), point_id)
+        except DamagedError as error:
+            if path.exists():
+                self.damaged[point_id] = str(error) if read_json(path) is not None else "it is not whole JSON"
+            return None
+
+    def _own_record(self, content: object, point_id: str) -> Record:
+        record, point = valid_record(content), self._points.get(point_id)
+        if record["id"] != point_id or (point is not None and Axes.of(record).key() != point.key()):
+            raise DamagedError("its axes are not those of its point")
+        return record
+
+    @cached_property
+    def _points(self) -> dict[str, Point]:
+        return {point.id: point for point in self.manifest.points}
+
+    def forget_record(self, point_id: str) -> None:
+        self._record_path(point_id).unlink(missing_ok=True)
+
+    def recorded_ids(self) -> set[str]:
+        return {name.removesuffix(".json") for name in names_in(self.path / "points")}
+
+    def records(self) -> list[Record]:
+        """A record for each point, in the grid's order. A damaged one is taken from results.json if that has it."""
+        recorded = self.recorded_ids()
+        found = {point.id: self.read_record(point.id) for point in self.manifest.points if point.id in recorded}
+        if None in found.values():
+            copies = (_read_versioned(self.path / "results.json") or {}).get("points")
+            for copy in copies if isinstance(copies, list) else ():
+                with contextlib.suppress(DamagedError):
+                    if (point_id := valid_record(copy)["id"]) in found and found[point_id] is None:
+                        found[point_id] = self._own_record(copy, point_id)
+        return [found.get(point.id) or self._unmeasured(point) for point in self.manifest.points]
+
+    def source_line(self, workload: str, source: str) -> str | None:
+        """The text at a place such as `loss.py:21`, from the sweep's copy of the workload."""
+        name, _, number = source.rpartition(":")
+        files = [path for path in (self.source / workload).rglob("*.py") if path.name == name]
+        if len(files) != 1 or not number.isdigit():
+            return None
+        lines = files[0].read_bytes().splitlines()
+        return lines[int(number) - 1].decode(errors="replace").strip() if 0 < int(number) <= len(lines) else None
+
+    def _unmeasured(self, point: Point) -> Record:
+        return point.record("skipped" if point.skipped else "pending", self.manifest.platform, point.skipped)
+
+    def _record_path(self, point_id: str) -> Path:
+        return self.path / "points" / f"{point_id}.json"
+
+
+def read_results(path: Path) -> Results | None:
+    """None if the file is missing or not JSON of ours."""
+    content = _read_versioned(path)
+    if content is None or "points" not in content:
+        return None
+    try:
+        points = [valid_record(record) for record in converted(content["points"], list[object])]
+        return Results(format=content["format"], sweep=converted(content.get("sweep"), SweepInfo), points=points)
+    except DamagedError as error:
+        raise UsageError(f"{path} is damaged ({error}); `collect` writes it anew from its folder.") from None
+
+
+def _read_versioned(path: Path) -> dict[str, Any] | None:
+    content = read_json(path)
+    if not isinstance(content, dict) or not isinstance(content.get("format"), int):
+        return None
+    if content["format"] > FORMAT:
+        raise UsageError(
+            f"{path} has format {content['format']}, newer than the format {FORMAT} that this version reads; "
+            "upgrade shardsweep."
+        )
+    return content

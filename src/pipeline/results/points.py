@@ -1,0 +1,50 @@
+"""A point of the grid, and its record before anything is measured."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pipeline.results.axes import Axes, Value
+from pipeline.results.records import FailureInfo, Record, Status, completed
+
+STANDARD_STRATEGIES = ("single", "jit", "explicit")
+PER_SHARD_STRATEGIES = ("shard_map", "pmap", "pmap_unplaced")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Point(Axes):
+    nodes: int = 1
+    scaling: Literal["strong", "weak"] = "strong"
+    samples: int | None
+    budget_s: float
+    timeout_s: float
+    skipped: str | None = None  # why the machines at hand cannot run it
+    arguments: dict[str, Value] = field(default_factory=dict, hash=False)  # what `build` gets for `params`, composed
+
+    def record(
+        self, status: Status, platform: str | None, reason: str | None = None, failure: FailureInfo | None = None
+    ) -> Record:
+        known = {"nodes": self.nodes, "scaling": self.scaling, "platform": platform, "failure": failure}
+        return completed({"id": self.id, **self.as_fields(), **known, "status": status, "reason": reason})
+
+
+@dataclass(frozen=True)
+class WorkloadInfo:
+    """What the inspecting subprocess learnt about a workload's file."""
+
+    name: str
+    path: str
+    strategies: list[str]
+    x64: bool
+    default_specs: str | None = None  # the choice made where the file has no IN_SPECS
+    host_bytes: list[float] | None = None  # [c, a, k]: make_inputs builds c + a * size**k bytes outside JAX
+    parameters: list[str] = field(default_factory=list)  # the keywords that `build` names
+    takes_any_parameter: bool = False  # `build` has **keywords
+    mesh: dict[str, int] = field(default_factory=dict)  # MESH
+    own_mesh: list[str] = field(default_factory=list)  # the strategies to which `mesh.AXIS` does not apply
+
+    def takes(self, parameter: str) -> bool:
+        return self.takes_any_parameter or parameter in self.parameters
+
+    def host_bytes_at(self, size: int) -> int:
+        constant, factor, power = self.host_bytes or (0, 0, 0)
+        return int(constant + factor * size**power)

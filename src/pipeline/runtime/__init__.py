@@ -1,0 +1,1 @@
+"""Running a program on devices: its inputs, its outputs and the processes that take part."""

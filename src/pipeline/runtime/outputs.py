@@ -1,0 +1,57 @@
+"""A call's result as the blocks that this process holds, in the terms of the whole array."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from pipeline.runtime.inputs import to_host
+
+Array = np.ndarray[Any, Any]
+Bounds = tuple[tuple[int, int], ...]  # start and stop on each axis
+
+
+@dataclass(frozen=True)
+class Block:
+    holder: str  # "device 3"
+    bounds: Bounds
+    data: Array
+
+
+@dataclass(frozen=True)
+class Output:
+    path: str
+    shape: tuple[int, ...]
+    dtype: Any
+    sharding: jax.sharding.Sharding | None
+    blocks: list[Block]
+
+
+def named_leaves(result: Any) -> list[tuple[str, Any]]:
+    return [("output" + jax.tree_util.keystr(path), leaf) for path, leaf in jax.tree.leaves_with_path(result)]
+
+
+def read_outputs(result: Any, device_numbers: dict[jax.Device, int]) -> list[Output]:
+    return [_read(path, leaf, device_numbers) for path, leaf in named_leaves(result)]
+
+
+def _read(path: str, leaf: Any, device_numbers: dict[jax.Device, int]) -> Output:
+    if not isinstance(leaf, jax.Array):
+        data = np.asarray(leaf)
+        if data.dtype.kind in "OSUMm":
+            raise TypeError(f"{path} is a {type(leaf).__name__}, not an array")
+        dtype = jax.dtypes.canonicalize_dtype(data.dtype)  # NumPy widens what JAX without X64 keeps at 32 bits
+        whole = tuple((0, length) for length in data.shape)
+        return Output(path, data.shape, dtype, None, [Block("the host", whole, data.astype(dtype, copy=False))])
+    # Every shard: np.asarray(leaf) would read one copy of a replicated array, and another can be wrong. The index of
+    # a PRNG key's shard also spans the axes of its data.
+    blocks = [
+        Block(
+            f"device {device_numbers.get(shard.device, shard.device.id)}",
+            tuple(part.indices(length)[:2] for part, length in zip(shard.index, leaf.shape, strict=False)),
+            to_host(shard.data),
+        )
+        for shard in leaf.addressable_shards
+    ]
+    return Output(path, leaf.shape, leaf.dtype, leaf.sharding, blocks)

@@ -1,0 +1,59 @@
+"""Whether the packages that compile for a GPU are installed."""
+
+import contextlib
+import importlib.util
+import os
+import re
+import shutil
+from importlib import metadata
+from pathlib import Path
+
+from pipeline.errors import UsageError
+from pipeline.targets.description import Target
+
+_DEFAULT_TOOLKIT = "/usr/local/cuda"
+
+
+def require_compiler(target: Target) -> None:
+    """Raise unless the packages that compile for the target are installed."""
+    if target.platform == "gpu" and not (installed_cuda_version() and _has_assembler()):
+        raise UsageError(
+            f"target={target.name} needs the GPU compiler, which the 'plan' extra installs: "
+            'run pip install ".[plan]" in a clone of Shardsweep.'
+        )
+    if target.platform == "gpu":
+        _require_one_version(f"jax-cuda{installed_cuda_version()}-plugin")
+
+
+def _require_one_version(plugin: str) -> None:
+    """Nothing makes pip keep them equal, and JAX ignores a plugin of another version."""
+    with contextlib.suppress(metadata.PackageNotFoundError):  # built from source
+        ours, theirs = metadata.version("jaxlib"), metadata.version(plugin)
+        if len({re.sub(r"\.?[^\d.].*", "", version) for version in (ours, theirs)}) > 1:  # but for .dev or +local
+            raise UsageError(
+                f"the GPU compiler, {plugin} {theirs}, does not work with jaxlib {ours}: "
+                f"run pip install {plugin}=={ours}, or pip install jax=={theirs}."
+            )
+
+
+def installed_cuda_version() -> int | None:
+    """The major CUDA version for which JAX has both halves of its plugin."""
+    for version in (13, 12):
+        if _package_folders(f"jax_cuda{version}_plugin") and _package_folders(f"jax_plugins.xla_cuda{version}"):
+            return version
+    return None
+
+
+def _has_assembler() -> bool:
+    """Whether ptxas is where XLA looks: in NVIDIA's wheels for CUDA 13 or 12, or in a toolkit."""
+    roots = [*_package_folders("nvidia.cu13"), *_package_folders("nvidia.cuda_nvcc")]
+    roots += filter(None, [os.environ.get("CUDA_ROOT"), os.environ.get("CUDA_HOME"), _DEFAULT_TOOLKIT])
+    return any(Path(root, "bin", "ptxas").exists() for root in roots) or shutil.which("ptxas") is not None
+
+
+def _package_folders(name: str) -> list[str]:
+    try:
+        spec = importlib.util.find_spec(name)
+    except ModuleNotFoundError:  # its parent package is missing
+        return []
+    return list(spec.submodule_search_locations or []) if spec else []

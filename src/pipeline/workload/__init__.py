@@ -1,1 +1,0 @@
-"""The contract: from a file, a `build` or a function to something that can run."""
