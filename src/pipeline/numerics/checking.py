@@ -65,6 +65,7 @@ def note(record: Record, trial: Trial) -> None:
         widened_from=[str(dtype) for dtype in trial.narrow_types] if trial.widening else [],
         resolution=float(f"{max(parts):.2g}") if parts else None,
         note=trial.note,
+        compared=None,
     )
 
 

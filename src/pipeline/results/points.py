@@ -8,6 +8,18 @@ from pipeline.results.records import FailureInfo, Record, Status, completed
 
 STANDARD_STRATEGIES = ("single", "jit", "explicit")
 PER_SHARD_STRATEGIES = ("shard_map", "pmap", "pmap_unplaced")
+SCRIPT_STRATEGY = "script"  # a script's one strategy: its own
+
+
+@dataclass(frozen=True)
+class Script:
+    """A user's command, with one point's values filled in."""
+
+    command: list[str]  # a Python interpreter, its options, then a file or -m and a module, then their arguments
+    cwd: str
+    step: str | None = None  # a function's name, or FILE:LINE
+    call: int | None = None
+    work: dict[str, float] = field(default_factory=dict)  # one unit, with what a call gets done
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +31,7 @@ class Point(Axes):
     timeout_s: float
     skipped: str | None = None  # why the machines at hand cannot run it
     arguments: dict[str, Value] = field(default_factory=dict, hash=False)  # what `build` gets for `params`, composed
+    script: Script | None = field(default=None, hash=False)
 
     def record(
         self, status: Status, platform: str | None, reason: str | None = None, failure: FailureInfo | None = None

@@ -26,6 +26,10 @@ class ArrayInfo(TypedDict):
     donation: NotRequired[Literal["reused", "unused"] | None]
 
 
+# With the other copies of a replicated output; with the same trace on one device; with a program for another mesh.
+Compared = Literal["copies", "as_written", "another_mesh"]
+
+
 class Check(TypedDict):
     size: int  # below the point's size when the reference fits one device only there
     max_abs_error: float | None  # the largest; among the elements beyond their tolerance, if there are any
@@ -35,6 +39,7 @@ class Check(TypedDict):
     widened_from: list[str]  # the narrow types that were replaced by it
     resolution: float | None  # an error beyond about this part of an output's largest value would have shown
     note: str | None  # what kept the check from being finer
+    compared: list[Compared] | None  # the comparisons that were made
 
 
 class Fingerprint(TypedDict):
@@ -224,6 +229,21 @@ class FoundLayout(TypedDict):
     file: str | None  # the workload in the sweep folder that has it as a variant
 
 
+class OtherProgram(TypedDict):
+    name: str
+    source: str | None
+    calls: int
+
+
+class StepInfo(TypedDict):
+    """The program of a script that the point is about."""
+
+    name: str
+    source: str | None  # where its function is defined
+    call: int  # whose arguments were the inputs, counted from 1
+    others: list[OtherProgram]  # that ran on several devices, most work first
+
+
 class Record(TypedDict):
     id: str  # unique within a sweep, the same in every sweep, and safe as a file name
     workload: str
@@ -265,6 +285,7 @@ class Record(TypedDict):
     findings: list[Finding]
     expected: list[str]  # the codes and lines of findings that the workload intends
     source: str | None  # where the point's function is defined
+    step: StepInfo | None
     failure: FailureInfo | None
     environment: Environment | None
 
