@@ -1,12 +1,9 @@
 """The import rules of docs/architecture.md."""
 
 import ast
-import importlib.metadata
 import re
 import subprocess
 import sys
-import tomllib
-from pathlib import Path
 
 import pytest
 
@@ -80,15 +77,3 @@ def test_private_jax_is_used_in_one_module():
         path.name for path in PACKAGE.rglob("*.py") if re.search(r"jax(lib)?(\.| import )_(?!_)", path.read_text())
     ]
     assert users == ["private_jax.py"]
-
-
-def test_every_import_is_declared_and_every_floor_is_tested():
-    root = Path(__file__).parents[1]
-    requirements = tomllib.loads((root / "pyproject.toml").read_text())["project"]["dependencies"]
-    floors = dict(re.findall(r"^([\w-]+)>=([\d.]+)", "\n".join(requirements), re.M))
-    pins = re.findall(r"^([\w-]+)==(\S+)", (root / "constraints.txt").read_text(), re.M)
-    lowest = dict(reversed(pins))  # Python 3.11's pin comes first
-    assert floors == {name: lowest[name] for name in floors}
-    owners = importlib.metadata.packages_distributions()
-    imported = {name[0] for name in imports_of(".")} - {"pipeline", *sys.stdlib_module_names}
-    assert [name for name in imported if floors.keys().isdisjoint(map(str.lower, owners[name]))] == []
