@@ -19,6 +19,12 @@ scaling: strong
 exclude: []
 grids: []
 
+# A command in place of `workload`.
+script: null
+step: null
+call: null
+work: {}
+
 timing:
   samples: null
   budget_s: 2.0

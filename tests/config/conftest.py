@@ -37,6 +37,7 @@ def _points(line, **machines):
     composed = _typed(line)
     grids = composed.config.grids
     workloads = {name: _info(path) for name, path in grid.workload_paths(grids).items()}
+    workloads |= grid.script_infos(grids)
     return grid.expand(grids, workloads, grid.Machines(**machines), composed.borrowed)
 
 

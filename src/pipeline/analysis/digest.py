@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from pipeline.analysis.selection import global_size
 from pipeline.results.codes import FINDING_CODES
 from pipeline.results.records import Finding, Record
 
@@ -34,7 +35,7 @@ def distinct_findings(records: Iterable[Record]) -> list[DistinctFinding]:
 
 
 def _folded(group: list[tuple[Record, Finding]]) -> DistinctFinding:
-    example, finding = max(group, key=lambda pair: (pair[0]["size"], pair[0]["devices"]))
+    example, finding = max(group, key=lambda pair: (global_size(pair[0]), pair[0]["devices"]))
     return DistinctFinding(
         workload=example["workload"],
         code=finding["code"],

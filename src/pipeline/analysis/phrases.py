@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Collection, Iterable, Sequence
 
-from pipeline.analysis.selection import contender, grouped, nominal_size, parameters_of, settings
+from pipeline.analysis.selection import at_size, contender, global_size, grouped, nominal_size, parameters_of, settings
 from pipeline.analysis.statistics import Ratio
 from pipeline.results.records import Record
 from pipeline.wording import counted, listed
@@ -76,7 +76,25 @@ def point_name(record: Record) -> str:
 
 
 def place_name(record: Record) -> str:
-    return f"{contender(record)} on {on_devices(record)} at size {record['size']:,}{with_parameters(record)}"
+    return f"{contender(record)} on {on_devices(record)}{at_size(record['size'])}{with_parameters(record)}"
+
+
+def size_label(size: int | None, ending: str) -> str:
+    """'size 1,024' and its ending, or nothing."""
+    return f"size {size:,}{ending}" if size else ""
+
+
+def step_sentence(record: Record) -> str | None:
+    """Which of a script's programs the point is about."""
+    if (step := record["step"]) is None:
+        return None
+
+    def named(name: str, *remarks: str | None) -> str:
+        return f"{name} ({', '.join(filter(None, remarks))})" if any(remarks) else name
+
+    sentence = f"The step is {named(step['name'], step['source'])}, with the arguments of its call {step['call']}."
+    others = [named(other["name"], other["source"], counted(other["calls"], "call")) for other in step["others"]]
+    return f"{sentence} Also on several devices: {some(others, 8)}; step=NAME chooses one." if others else sentence
 
 
 def with_parameters(record: Record) -> str:
@@ -105,11 +123,13 @@ class Grid:
         self.cells = {self._cell(point) for point in points}
 
     def size_of(self, point: Record) -> int:
-        return nominal_size(point) if self.weak else point["size"]
+        return nominal_size(point) if self.weak else global_size(point)
 
     def at_sizes(self, sizes: Collection[int]) -> str:
         if len(sizes) == len(self.sizes) > 1:
             return "at every size"
+        if not any(sizes):
+            return "with no size" if any(self.sizes) else ""
         parts, unit = ranges(sizes, self.sizes), " per device" if self.weak else ""
         if len(parts) > _MOST_RANGES:
             return f"at {len(sizes):,} of the sizes from {min(sizes):,} to {max(sizes):,}{unit}"
@@ -121,7 +141,7 @@ class Grid:
         if cells == self.cells:
             if len(self.sizes) > 1 and len(self.counts) > 1:
                 return "at every size and device count"
-            return f"on {self._on_counts(set(self.counts), 0)} {self.at_sizes(self.sizes)}"
+            return f"on {self._on_counts(set(self.counts), 0)} {self.at_sizes(self.sizes)}".rstrip()
         whole = set(self.sizes) - {size for _, _, size in self.cells - cells}
         clauses = self._by_devices(cells)
         if whole:
@@ -133,8 +153,8 @@ class Grid:
         return f"in {len(cells):,} of {self.combinations(len(self.cells))}, such as {self.where([largest])}"
 
     def combinations(self, count: int) -> str:
-        axes = "size, devices and processes" if self.processes_vary else "size and device count"
-        return f"{counted(count, 'combination')} of {axes}"
+        axes = ["size"] * any(self.sizes) + (["devices", "processes"] if self.processes_vary else ["device count"])
+        return f"{counted(count, 'combination')} of {listed(axes)}"
 
     def _by_devices(self, cells: set[_Cell]) -> list[str]:
         absent = grouped(self.cells - cells, lambda cell: cell[0])

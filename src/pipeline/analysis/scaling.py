@@ -11,9 +11,11 @@ from pipeline.analysis.selection import (
     different_operations,
     eligible,
     fastest,
+    global_size,
     grouped,
     nominal_size,
     time_of,
+    work_of,
 )
 from pipeline.analysis.statistics import Ratio, unpaired_ratio
 from pipeline.results.records import Record
@@ -31,7 +33,7 @@ class Family:
     workload: str
     parameters: str  # those that tell it from the workload's other families
     mode: Mode
-    size: int  # per device under weak scaling
+    size: int  # per device under weak scaling; 0 for a script that has none
     members: list[Record]  # by device count
 
 
@@ -48,7 +50,7 @@ class Series:
 
     workload: str
     mode: Mode
-    size: int  # per device under weak scaling
+    size: int  # per device under weak scaling; 0 for a script that has none
     base: Record  # the fastest point on one device, or else on the fewest
     steps: list[Step]  # of every strategy, by device count
 
@@ -73,7 +75,7 @@ def families(records: Iterable[Record]) -> list[Family]:
     for workload, all_points in by_workload(records).items():
         for parameters, points in by_parameters(all_points).items():
             # On one device strong and weak scaling are the same point, which a sweep holds only once.
-            alone = grouped((r for r in points if r["devices"] == 1), lambda r: r["size"])
+            alone = grouped((r for r in points if r["devices"] == 1), global_size)
             spread = grouped((r for r in points if r["devices"] > 1), lambda r: (r["scaling"], nominal_size(r)))
             for mode, size in sorted(spread):
                 members = sorted([*alone.get(size, []), *spread[mode, size]], key=lambda r: r["devices"])
@@ -120,4 +122,6 @@ def _step(record: Record, base: Record, mode: Mode) -> Step:
 
 def _speedup(record: Record, base: Record, mode: Mode) -> Ratio:
     ratio = unpaired_ratio(time_of(base), time_of(record))
+    if record["size"] is None and (work := work_of(record)) and (base_work := work_of(base)):
+        return ratio.scaled(work / base_work)  # a script's batch may grow with its devices
     return ratio.scaled(record["devices"] / base["devices"]) if mode == "weak" else ratio

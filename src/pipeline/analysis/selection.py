@@ -91,7 +91,7 @@ def entrants(rivals: Sequence[Record]) -> dict[str, str]:
     """By id, a name that tells each from the others: 'jit [mesh.model=2] at size 16 with params.seq=1024'."""
     sizes = len({rival["size"] for rival in rivals}) > 1
     return {
-        point["id"]: contender(point) + (f" at size {point['size']:,}" if sizes else "") + (label and f" with {label}")
+        point["id"]: contender(point) + (at_size(point["size"]) if sizes else "") + (label and f" with {label}")
         for label, points in by_parameters(rivals).items()
         for point in points
     }
@@ -125,9 +125,19 @@ def seconds_of(record: Record) -> float | None:
     return record["predicted"]["time_s"] if record["predicted"] else None
 
 
+def global_size(record: Record) -> int:
+    """For ordering and grouping: 0 for a script that has none, of which no sentence speaks."""
+    return record["size"] or 0
+
+
+def at_size(size: int | None) -> str:
+    """' at size 1,024', or nothing."""
+    return f" at size {size:,}" if size else ""
+
+
 def nominal_size(record: Record) -> int:
     """The size as the user gave it: per device under weak scaling."""
-    return record["size"] // record["devices"] if record["scaling"] == "weak" else record["size"]
+    return global_size(record) // (record["devices"] if record["scaling"] == "weak" else 1)
 
 
 def on_virtual_devices(records: Iterable[Record]) -> bool:

@@ -3,6 +3,7 @@
 import difflib
 import os
 import re
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -37,8 +38,9 @@ HELP = """\
 Shardsweep runs a JAX function over device counts, sizes and sharding strategies, and tells for each point
 whether it is right, what it communicates, whether it fits, how fast it is and what to change.
 
-usage: python -m pipeline [VERB] [KEY=VALUE ...]
+usage: python -m pipeline [VERB] [KEY=VALUE ...] [-- python SCRIPT ...]
 
+  python -m pipeline devices=4 -- python train.py --lr 0.1
   python -m pipeline +sweep=quick
   python -m pipeline workload=my.py devices=1,2,4 size=64k,1M
   python -m pipeline plan workload=my.py devices=8,64,1024 size=2**30 target=h100
@@ -63,6 +65,9 @@ keys (docs/config.md has them all)
                      the axes: a value, a,b,c, range(1,5) or geom(1k,1M,10); sizes as 1e6, 2**20, 64k, 64Ki
   params.seq=1k,2k   mesh.model=1,2   env.NCCL_ALGO=Ring,Tree   +model=small,large
                      more axes: keywords of `build`, the mesh, variables of the ranks, your Hydra groups
+  -- python FILE     your own script, in place of workload=; it may use '${size}', '${devices}', '${params.NAME}'
+  step=NAME|FILE:LINE   call=N   work.tokens='${size}*4096'
+                     the script's step, whose arguments it gets, and what a call gets done
   scaling=weak       size is per device
   fail_on=[CODE]     exit 1 on these findings or kinds of collectives
   timing.samples=N   timeout_s=N   out=DIR   detach=true   tracking.uri=URI|none
@@ -92,8 +97,25 @@ class Arguments:
 
 
 def parse_arguments(argv: Sequence[str]) -> Arguments:
+    if "--" not in argv:
+        return _parse_ours(argv)
+    at = argv.index("--")
+    arguments, command = _parse_ours(argv[:at]), argv[at + 1 :]
+    if "--help" in arguments.flags:
+        return arguments
+    if arguments.verb not in ("run", "plan", "search"):
+        raise UsageError(f"{arguments.verb} takes no command after --.")
+    if not command:
+        raise UsageError("nothing follows --; give your script's command there, as in `-- python train.py`.")
+    if any(re.match(r"\+*script\s*=", override, re.I) for override in arguments.overrides):
+        raise UsageError("a script is given twice, as script= and after --; keep one.")
+    arguments.overrides.append(f"script={shlex.join(command)}")
+    return arguments
+
+
+def _parse_ours(argv: Sequence[str]) -> Arguments:
     arguments, verb_given = Arguments(), False
-    words = [word for word in argv if word.strip() not in ("", "--")]
+    words = [word for word in argv if word.strip()]
     while words:
         word = words.pop(0)
         if word.startswith(("-", *_DASHES)):
@@ -148,6 +170,8 @@ def _about_stray(word: str, arguments: Arguments, verb_given: bool) -> str:
         return f"list takes no '{word}'; it takes workload=FILE and --config-dir."
     if name in VERBS:
         return f"'{word}' is a second verb; give only one."
+    if re.fullmatch(r"python[\d.]*", Path(word).name):
+        return f"a script's command goes after --, as in `-- {word} train.py`."
     is_sweep = word.endswith((".yaml", ".yml")) or name in (path.stem for path in resources.CONF.glob("sweep/*"))
     continues_a_list = "".join(arguments.overrides[-1:]).lstrip("+").startswith(("workload=", "sweep="))
     if (is_sweep or word.endswith(".py")) and not continues_a_list:

@@ -63,9 +63,10 @@ def show(results: Results, folder: SweepFolder) -> None:
             say(f"points/{record['id']}.json is damaged; {fate}. ({folder.damaged[record['id']]})", "yellow")
     for name, workload in folder.manifest.workloads.items():
         if edited := edited_files(Path(workload.path), folder.source / name):
+            points = "Points that started later ran the new one; the" if workload.is_script else "Every point is of the"
             say(
-                f"{listed(path.name for path in edited)} changed after the sweep began. Every point is of the "
-                f"earlier version, which is kept in {shown(folder.source / name)}.",
+                f"{listed(path.name for path in edited)} changed after the sweep began. {points} earlier version"
+                f"{'' if workload.is_script else ', which'} is kept in {shown(folder.source / name)}.",
                 "yellow",
             )
 

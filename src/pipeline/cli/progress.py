@@ -94,10 +94,11 @@ def doing(progress: Progress) -> str:
     point = progress.batch.point_with(activity["point"]) if activity else None
     if activity is None or point is None:
         return ""
+    size = "" if point.size is None else f" size={point.size}"
     if activity["stage"] == "timing":  # the strategies take turns too fast to show
-        return f"; timing {point.workload} size={point.size}"
+        return f"; timing {point.workload}{size}"
     own = (f"{name}={spelt(value)}" for name, value in point.flat().items() if name.startswith(("params.", "mesh.")))
-    return " ".join([f"; {activity['stage']}: {point.workload} {point.strategy} size={point.size}", *own])
+    return " ".join([f"; {activity['stage']}: {point.workload} {point.strategy}{size}", *own])
 
 
 def job_line(progress: Progress) -> str:

@@ -67,7 +67,7 @@ def _sweep(
     from pipeline.sweep.creation import create_sweep, tracking_uri
     from pipeline.sweep.publishing import Publisher
 
-    cluster, has_work = composed.config.cluster, all(grid.workload for grid in composed.config.grids)
+    cluster, has_work = composed.config.cluster, all(grid.names for grid in composed.config.grids)
     if verb == "run" and has_work and cluster.kind == "slurm" and cluster.gpus_per_node is None:
         # Interpolations may depend on it, and only SLURM knows it.
         known = hardware.resolve(composed.config, planning=False)[0].gpus_per_node

@@ -6,18 +6,20 @@ from pathlib import Path
 from rich.text import Text
 
 from pipeline.analysis.digest import distinct_findings
-from pipeline.analysis.phrases import point_name, some
+from pipeline.analysis.phrases import point_name, some, step_sentence
 from pipeline.analysis.selection import by_workload, contender, grouped
 from pipeline.analysis.verdict import sweep_caveats, verdict
 from pipeline.cli.table import STATUS_STYLES, show_rows, show_table
 from pipeline.cli.terminal import console, say, shown
 from pipeline.report.details import details, featured, having
 from pipeline.results.axes import Axes
+from pipeline.results.points import SCRIPT_STAGE
 from pipeline.results.records import Record, Results
 from pipeline.wording import counted, listed, printable
 
 _MOST_REASONS = 30
 _TRACEBACK_LINES = 12
+_OUTPUT_LINES = 40
 _DETAIL_ROWS = 6
 _FEW_WORKLOADS = 3
 
@@ -25,10 +27,20 @@ _FEW_WORKLOADS = 3
 def show_points(results: Results, folder: Path) -> None:
     """All that comes before the verdict."""
     show_table(results)
+    show_steps(results)
     show_layouts(results)
     show_reasons(results, folder)
     show_findings(results)
     show_details(results)
+
+
+def show_steps(results: Results) -> None:
+    for workload, points in by_workload(results["points"]).items():
+        steps = grouped((point for point in points if point["step"]), step_sentence)
+        if steps:
+            say()
+        for sentence, alike in steps.items():
+            say(f"{workload if len(alike) == len(points) else some(map(point_name, alike), 3)}: {sentence}")
 
 
 def show_layouts(results: Results) -> None:
@@ -51,7 +63,10 @@ def show_reasons(results: Results, folder: Path) -> None:
         say(reason, indent=2)
         failure = records[0]["failure"]
         if failure and failure["traceback"]:
-            lines = failure["traceback"].splitlines()[-_TRACEBACK_LINES:]
+            is_output = failure["stage"] == SCRIPT_STAGE
+            if is_output:
+                say("The script's own output:", indent=2)
+            lines = failure["traceback"].splitlines()[-(_OUTPUT_LINES if is_output else _TRACEBACK_LINES) :]
             console.print(Text(printable("\n".join(f"    {line}" for line in lines)), "dim"))
         if failure and failure["log"]:
             say(f"log: {shown(folder / failure['log'])}", indent=2)

@@ -96,8 +96,8 @@ def _axes(records: Sequence[Record]) -> list[_Column]:
     names = dict.fromkeys(name for name in (*plain, *varied) if name != "size" and not name.startswith("mesh."))
     return [
         *(_Column(name, functools.partial(value, name), left=True) for name in names),
-        _Column("size", lambda r: f"{r['size']:,}"),
-        _Column("size/device", lambda r: f"{nominal_size(r):,}" if r["scaling"] == "weak" else None),
+        _Column("size", lambda r: f"{r['size']:,}" if r["size"] else None),
+        _Column("size/device", lambda r: f"{nominal_size(r):,}" if r["size"] and r["scaling"] == "weak" else None),
         _Column("devices", lambda r: str(r["devices"])),
         *[_Column("procs", lambda r: str(r["processes"]))] * any(record["processes"] > 1 for record in records),
         *[_Column("mesh", cells.mesh_text, left=True)] * cells.meshes_tell(records),

@@ -8,7 +8,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from pipeline.config import catalogue, keys, mistakes, schema, source
+from pipeline.config import catalogue, keys, mistakes, schema, scripts, source
 from pipeline.config.groups import Groups
 from pipeline.config.resolution import Resolver
 from pipeline.config.sections import Config, Tracking, workload_name
@@ -68,8 +68,9 @@ def compose(arguments: Sequence[str], config_dirs: Sequence[Path] = (), config_n
             parts += _parts(request.compose(), words, clock)
             sweeps += [path for path in [request.sweep] if path]
     config = schema.build(Config, {**_shared(parts), "grids": _chosen_grids(parts)})
-    sweeps = sweeps or [Path(path) for grid in config.grids for path in grid.workload]
-    name = "+".join(dict.fromkeys(path.stem for path in sweeps))
+    mistakes.check_scripts(config.grids, words.typed, words.notes)
+    names = [path.stem for path in sweeps] or [name for grid in config.grids for name in grid.names]
+    name = "+".join(dict.fromkeys(names))
     return Composed(name, config, list(dict.fromkeys(words.notes)), _borrowed(parts, words.typed))
 
 
@@ -102,16 +103,22 @@ def _parts(composition: source.Composition, words: Words, clock: DictConfig) -> 
         history = [s for s in workloads if s not in later] + [s for s in grid if s.key == "workload"]
         history += [s for s in workloads if s in later and "workload" in overridden]
         written_for = mistakes.workload_names(history[-2:-1] if "workload" in overridden else [])
-        origin = {setting.key: setting for setting in ordered}.get("workload")
+        origin, script = map({setting.key: setting for setting in ordered}.get, ("workload", "script"))
+        command = _command(script) if script and script.value is not None else None
         found: dict[str, list[str]] = {}
         for values, resolved in Resolver(composition, own, ordered, undone, clock).variants():
             if origin and (names := repr(resolved["workload"])):
                 found[names] = found.get(names) or _located(resolved["workload"], origin, words.notes)
                 resolved["workload"] = found[names]
+            resolved["script"] = command
             shared = {key: values[key] for key in schema.readers(Config) if key != "grids"}
             parts.append(_Part(resolved, shared, written_for, frozenset(last)))
     mistakes.check_exclusions([part.grid for part in parts], written + composition.taken_back, words.groups)
     return parts
+
+
+def _command(script: Setting) -> list[str]:
+    return scripts.located(scripts.read_command(script.data), script.bases)
 
 
 def _located(workloads: object, origin: Setting, notes: list[str]) -> list[str]:

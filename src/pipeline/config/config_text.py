@@ -10,6 +10,8 @@ import yaml
 from pipeline.config import catalogue, keys, parameters
 from pipeline.config.sections import Config
 
+_NO_BREAK = "\N{NO-BREAK SPACE}"  # in a file it is read as a space, unless it is escaped
+
 
 class _Dumper(yaml.SafeDumper):
     def represent_sequence(self, tag: str, sequence: Any, flow_style: bool | None = None) -> yaml.SequenceNode:
@@ -19,7 +21,8 @@ class _Dumper(yaml.SafeDumper):
     def represent_text(self, text: str) -> yaml.ScalarNode:
         """So that it is read back as text, and not as a number or a range."""
         quoted = parameters.typed(text) != text or "(" in text
-        return self.represent_scalar("tag:yaml.org,2002:str", text, "'" if quoted else None)
+        style = '"' if _NO_BREAK in text else "'" if quoted else None
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
 
     def ignore_aliases(self, data: object) -> bool:
         return True
@@ -37,8 +40,15 @@ def literal(value: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
+def literal_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a whole config, or of one of its grids."""
+    escaped = {name: value if name in keys.VERBATIM else literal(value) for name, value in config.items()}
+    return escaped | ({"grids": list(map(literal_config, config["grids"]))} if "grids" in config else {})
+
+
 def as_sweep_file(content: Mapping[str, object], *, ascii_only: bool = False) -> str:
-    return yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=not ascii_only, width=float("inf"))
+    text = yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=not ascii_only, width=float("inf"))
+    return text.replace(_NO_BREAK, r"\_")
 
 
 def config_text(config: Config, *, ascii_only: bool = False) -> str:
@@ -50,7 +60,7 @@ def config_text(config: Config, *, ascii_only: bool = False) -> str:
     if config.cluster.kind == "local":
         content["cluster"] = {key: content["cluster"][key] for key in keys.LOCAL_KEYS}
     content["target"] = {key: value for key, value in content["target"].items() if value is not None}
-    return as_sweep_file(literal(common | content), ascii_only=ascii_only)
+    return as_sweep_file(literal_config(common | content), ascii_only=ascii_only)
 
 
 def _shortened(grid: dict[str, Any]) -> dict[str, Any]:

@@ -9,12 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from pipeline.config import scripts
 from pipeline.config.names import excludes, refuse_unknown_names
 from pipeline.config.quantities import LARGEST_COUNT, MAX_POINTS
 from pipeline.config.sections import ALL_STRATEGIES, PER_DEVICE, PER_NODE, Grid
 from pipeline.errors import UsageError
 from pipeline.results.axes import FAMILIES, Value
-from pipeline.results.points import Point, WorkloadInfo
+from pipeline.results.commands import parse_command
+from pipeline.results.points import SCRIPT_STRATEGY, Point, Script, WorkloadInfo
 from pipeline.wording import counted, listed
 
 T = TypeVar("T")
@@ -65,11 +67,13 @@ def workload_paths(grids: Sequence[Grid]) -> dict[str, Path]:
     """The workloads by name. Also refuses what is wrong with the grids before any workload is opened."""
     paths: dict[str, Path] = {}
     for grid in grids:
-        if not grid.workload:
-            raise UsageError("no workload is given; try +sweep=quick or workload=my.py, or see `list`.")
+        if not grid.names:
+            raise UsageError(
+                "no workload is given; try +sweep=quick, workload=my.py or `-- python train.py`, or see `list`."
+            )
         members = {f"{key}.{name}": values for key in FAMILIES for name, values in getattr(grid, key).items()}
         for axis, values in (vars(grid) | members).items():
-            if values == [] and axis != "exclude":
+            if values == [] and axis not in ("exclude", "workload"):
                 raise UsageError(f"the grid is empty, because {axis} has no values.")
         if grid.scaling == "weak" and max(grid.size) * max(grid.devices) > LARGEST_COUNT:
             raise UsageError(f"size={max(grid.size)} on each of {max(grid.devices):,} devices is too large.")
@@ -80,6 +84,25 @@ def workload_paths(grids: Sequence[Grid]) -> dict[str, Path]:
         raise UsageError(f"the axes multiply to {cells:,}, above the limit of {MAX_POINTS:,} points; shorten an axis.")
     flag_sets(grids)
     return paths
+
+
+def script_infos(grids: Sequence[Grid]) -> dict[str, WorkloadInfo]:
+    """The scripts by name. All that is known of one before it runs is in its command."""
+    origins = {Path(path).stem: path for grid in grids for path in grid.workload}
+    infos: dict[str, WorkloadInfo] = {}
+    for grid in grids:
+        if grid.script:
+            command = parse_command(grid.script)
+            name, origin = command.name, scripts.origin(command)
+            if origins.setdefault(name, origin) != origin or any(name in each.names for each in grids if each.workload):
+                raise UsageError(f"two workloads are named '{name}', {origins[name]} and {origin}; run them apart.")
+            used = dict.fromkeys([*(infos[name].parameters if name in infos else ()), *_parameters_used(grid)])
+            infos[name] = WorkloadInfo(name, origin, [SCRIPT_STRATEGY], x64=False, parameters=list(used))
+    return infos
+
+
+def _parameters_used(grid: Grid) -> list[str]:
+    return [name.split(".")[1] for name in grid.placeholders if name.startswith("params.")]
 
 
 def global_sizes(grids: Sequence[Grid], workload: Path) -> set[int]:
@@ -128,6 +151,8 @@ def expand(
                 excluded += 1
             elif points.setdefault(point.id, point).arguments != point.arguments:
                 raise UsageError(f"two grids give {point} different parameters under one label; run them apart.")
+            elif points[point.id].script != point.script:
+                raise UsageError(f"two grids give {point} different scripts; make what differs a '${{params.NAME}}'.")
             elif len(points) > MAX_POINTS:
                 raise UsageError(f"the grid is above the limit of {MAX_POINTS:,} points; shorten an axis.")
     if not points:
@@ -168,7 +193,7 @@ def omissions(
 
 
 def _why_empty(grids: Sequence[Grid], workloads: Mapping[str, WorkloadInfo], machines: Machines) -> str:
-    if not any(_strategies(grid, workloads[Path(path).stem]) for grid in grids for path in grid.workload):
+    if not any(_strategies(grid, workloads[name]) for grid in grids for name in grid.names):
         return f"the sweep's strategies are not those of {listed(workloads)}; add strategy=all"
     if any(machines.processes(devices, grid.processes) for grid in grids for devices in grid.devices):
         return "`single` runs only with devices=1 and processes=1"
@@ -186,10 +211,14 @@ def _strategies(grid: Grid, workload: WorkloadInfo) -> list[str]:
 def _points(grid: Grid, workloads: Mapping[str, WorkloadInfo], machines: Machines) -> Iterator[Point]:
     flag_names: list[str | None] = [*grid.xla_flags] or [None]
     environments = [{name: text for name, text in env.items() if text is not None} for env in combinations(grid.env)]
-    for workload in (workloads[Path(path).stem] for path in grid.workload):
-        taken = {name: values for name, values in grid.params.items() if workload.takes(name)}
+    sizes: Sequence[int | None] = [None] if grid.script and "size" not in grid.placeholders else grid.size
+    for workload in (workloads[name] for name in grid.names):
+        takes = _parameters_used(grid).__contains__ if grid.script else workload.takes
+        taken = {name: values for name, values in grid.params.items() if takes(name)}
         meshes = combinations({axis: lengths for axis, lengths in grid.mesh.items() if axis in workload.mesh})
-        for arguments, size, devices in itertools.product(combinations(taken), grid.size, grid.devices):
+        for arguments, size, devices in itertools.product(combinations(taken), sizes, grid.devices):
+            global_size = size * devices if size and grid.scaling == "weak" else size
+            script = _script(grid, {"size": global_size, "devices": devices, "params": arguments})
             for processes, flags, env, strategy in itertools.product(
                 machines.processes(devices, grid.processes), flag_names, environments, _strategies(grid, workload)
             ):
@@ -202,10 +231,11 @@ def _points(grid: Grid, workloads: Mapping[str, WorkloadInfo], machines: Machine
                         devices=devices,
                         processes=processes,
                         nodes=machines.nodes(devices),
-                        size=size * devices if grid.scaling == "weak" else size,
+                        size=global_size,
                         xla_flags=flags,
                         params=_labelled(grid, arguments),
                         arguments=arguments,
+                        script=script,
                         asked_mesh=mesh,
                         env=env,
                         scaling="weak" if grid.scaling == "weak" else "strong",
@@ -214,6 +244,14 @@ def _points(grid: Grid, workloads: Mapping[str, WorkloadInfo], machines: Machine
                         timeout_s=grid.timeout_s,
                         skipped=machines.obstacle(devices, processes) or _misfit(workload.mesh, mesh, devices),
                     )
+
+
+def _script(grid: Grid, values: Mapping[str, Value]) -> Script | None:
+    if grid.script is None:
+        return None
+    command = [scripts.filled(word, values) for word in grid.script]
+    work = {unit: scripts.amount(unit, expression, values) for unit, expression in grid.work.items()}
+    return Script(command, str(Path.cwd()), grid.step, grid.call, work)
 
 
 def combinations(axes: Mapping[str, Sequence[T]]) -> list[dict[str, T]]:
@@ -242,7 +280,7 @@ def _misfit(default: Mapping[str, int], asked: Mapping[str, int], devices: int) 
 
 
 def _as_in_grid(point: Point) -> dict[str, Value]:
-    return point.flat() | ({"size": point.size // point.devices} if point.scaling == "weak" else {})
+    return point.flat() | ({"size": point.size // point.devices} if point.size and point.scaling == "weak" else {})
 
 
 def _cells(grid: Grid) -> int:

@@ -16,7 +16,8 @@ AXES = ("workload", "strategy", "devices", "processes", "size", "xla_flags")
 LOCAL_KEYS = ("kind", "platform", "env", "max_retries", "startup_timeout_s")  # of a cluster; only SLURM has the rest
 GRID_KEYS = tuple(schema.readers(Grid))
 # Mappings whose keys are the user's to choose.
-OPEN = ("xla_flags", "params", "mesh", "env", "labels", "cluster.env", "cluster.sbatch")
+OPEN = ("xla_flags", "params", "mesh", "env", "labels", "work", "cluster.env", "cluster.sbatch")
+VERBATIM = ("script", "work")  # their text is never interpolated, so Hydra is not given it
 
 READERS: dict[str, schema.Reader[Any]] = {
     **schema.readers(Grid),
@@ -42,6 +43,7 @@ _ALSO_KNOWN_AS = {
     "tasks_per_node": "processes",
     "nodes": "devices",
     "gpus": "devices",
+    "command": "script",
     "rows": "size",
     "n": "size",
     "repeats": "timing.samples",

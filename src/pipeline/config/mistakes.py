@@ -8,11 +8,12 @@ from typing import Any
 from pipeline.config import catalogue, keys, parameters
 from pipeline.config.groups import Groups
 from pipeline.config.resolution import names_read
-from pipeline.config.sections import workload_name
+from pipeline.config.sections import Grid, workload_name
 from pipeline.config.settings import DEFAULT, Setting
 from pipeline.config.source import Composition
 from pipeline.config.syntax import as_typed, split_items
 from pipeline.errors import UsageError
+from pipeline.results.commands import parse_command
 from pipeline.wording import listed, suggestion
 
 
@@ -34,7 +35,8 @@ def workload_names(settings: Sequence[Setting]) -> set[str]:
 
 def refuse_unknown_keys(composition: Composition, written: list[Setting], typed: list[Setting], groups: Groups) -> None:
     """A key of the user's own is welcome where an interpolation reads it."""
-    text = str([composition.content, *(each.value for each in written + composition.taken_back if each.key != "grids")])
+    interpolated = [each for each in written + composition.taken_back if each.head not in ("grids", *keys.VERBATIM)]
+    text = str([composition.content, *(each.value for each in interpolated)])
     read = names_read(text) | {setting.key for setting in composition.taken_back}
     outside_grids = {*composition.stack, *typed}
     for setting in reversed([*written, *(setting for setting in typed if setting.value is DEFAULT)]):
@@ -61,7 +63,7 @@ def _advice(key: str, written: list[Setting], groups: Groups) -> str:
         return "add --config-dir conf."
     if any(key in catalogue.mesh_as_written(path) for path in paths):
         return f"did you mean 'mesh.{key}'?"
-    if key.partition(".")[0] in known:
+    if key.partition(".")[0] in known or any(f"${{params.{key}}}" in as_typed(each.value) for each in written):
         return f"did you mean 'params.{key}'?"
     ours = keys.advice(key)
     for hint in (ours, suggestion(key, groups.own), suggestion(key, known).replace("mean '", "mean 'params.")):
@@ -82,6 +84,7 @@ def refuse_missing_values(settings: Sequence[Setting]) -> None:
 def check_exclusions(grids: list[dict[str, Any]], written: list[Setting], groups: Groups) -> None:
     """A misspelt name would exclude nothing. One that an override took out of the grid is no mistake."""
     stems = {workload_name(path) for grid in grids for path in grid["workload"] or ()}
+    stems |= {workload_name(parse_command(grid["script"]).name) for grid in grids if grid["script"]}
     flags = {name for grid in grids for name in grid["xla_flags"] or ()}
     known = {
         "workload": stems | workload_names(written),
@@ -99,6 +102,17 @@ def check_exclusions(grids: list[dict[str, Any]], written: list[Setting], groups
         if "workload" in rule:  # a module's file is called after the last part of its name
             module = {name: name.rpartition(".")[2] for name in rule["workload"] if workload_name(name) not in stems}
             rule["workload"] = [module[name] if module.get(name) in stems else name for name in rule["workload"]]
+
+
+def check_scripts(grids: Sequence[Grid], typed: Sequence[Setting], notes: list[str]) -> None:
+    if any(grid.script and grid.workload for grid in grids):
+        raise UsageError("a script takes the place of `workload`, and both are given; keep one.")
+    if not any(grid.script for grid in grids):
+        for key in (key for grid in grids for key in ("step", "call", "work") if getattr(grid, key)):
+            raise UsageError(f"{key} is for a script, and none is given; add one, as in `-- python train.py`.")
+    elif not any(grid.workload or "size" in grid.placeholders for grid in grids):
+        unused = any(setting.key == "size" and setting.value is not DEFAULT for setting in typed)
+        notes += ["Not using `size`, since the script's command holds no '${size}'."] * unused
 
 
 def leave_out_slurm_settings(composition: Composition, typed: list[Setting], notes: list[str]) -> None:

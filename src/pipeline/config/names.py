@@ -1,7 +1,6 @@
 """Matching the names in grids and exclusions with what the workloads offer."""
 
 from collections.abc import Collection, Mapping, Sequence
-from pathlib import Path
 
 from pipeline.config.parameters import typed
 from pipeline.config.sections import ALL_STRATEGIES, Grid, workload_name
@@ -33,9 +32,11 @@ def refuse_unknown_names(
 ) -> None:
     """A strategy must belong to one of the workloads that it is listed for, and an axis to one of the sweep's."""
     for name in dict.fromkeys(name for grid in grids for name in grid.strategy or [] if name not in borrowed):
-        stems = {Path(path).stem: None for grid in grids if name in (grid.strategy or []) for path in grid.workload}
+        stems = {stem: None for grid in grids if name in (grid.strategy or []) for stem in grid.names}
         known = {strategy: None for stem in stems for strategy in workloads[stem].strategies}
         if name.lower() not in (ALL_STRATEGIES, *map(str.lower, known)):
+            if all(workloads[stem].is_script for stem in stems):
+                raise UsageError(f"strategy={name} does not apply to a script, which shards as it is written.")
             needs_per_shard = name.lower() in PER_SHARD_STRATEGIES
             hint = "it needs a `per_shard` function." if needs_per_shard else suggestion(name, known)
             raise UsageError(f"unknown strategy '{name}' for {listed(stems)}; {hint}")
@@ -66,6 +67,11 @@ def _refuse_unknown_axis(axis: str, workloads: Mapping[str, WorkloadInfo], where
         return
     known = {own: None for each in workloads.values() for own in (each.parameters if family == "params" else each.mesh)}
     hint = suggestion(name, known).replace("mean '", f"mean '{family}.")
+    if all(each.is_script for each in workloads.values()):
+        if family == "mesh":
+            raise UsageError(f"{axis}{where} does not apply to a script; pass it a flag such as '${{params.{name}}}'.")
+        hint = hint if hint.endswith("?") else f"write '${{{axis}}}' in the command, in single quotes."
+        raise UsageError(f"{axis}{where} is not used by the script; {hint}")
     if family == "mesh":
         raise UsageError(f"{axis}{where} is no axis of the MESH of {listed(workloads, 'or')}; {hint}")
     hint = hint if known else f"a workload takes it as in `def build(mesh, {name})`."

@@ -167,6 +167,7 @@ class Resolver:
             grid[key] = outer | inner
         rules = (schema.read_value("exclude", each.get("exclude"), keys.READERS["exclude"]) for each in (values, own))
         grid["exclude"] = [rule for each in rules for rule in each]
+        grid["work"] = {unit: self.written[f"work.{unit}"].data for unit in grid["work"]}
         for path, value in combination.items():
             key, _, name = path.partition(".")
             if key in ("size", "devices", "mesh", "env"):

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
-from pipeline.config import parameters, schema
+from pipeline.config import parameters, schema, scripts
 from pipeline.config.quantities import parse_bytes, parse_count, parse_counts
 from pipeline.config.schema import key, one_of, optional, text
 from pipeline.config.syntax import as_typed, split_words
 from pipeline.errors import UsageError
 from pipeline.results.axes import FAMILIES, PLAIN_AXES, Value
 from pipeline.results.codes import COLLECTIVE_KINDS, FINDING_CODES
+from pipeline.results.commands import parse_command
 from pipeline.targets import Target, parse_target
 from pipeline.wording import suggestion
 
@@ -51,6 +52,12 @@ def _processes(value: object) -> list[int | str]:
         if item not in (PER_NODE, PER_DEVICE):
             raise ValueError(f"is not known; {suggestion(item, (PER_NODE, PER_DEVICE))}")
     return [*parse_counts([item for item in items if item not in named]), *dict.fromkeys(named)]
+
+
+def _step(value: object) -> str:
+    if not re.fullmatch(r"[^\W\d][\w.<>]*|<\w+>|.+:[1-9]\d*", text(value)) or text(value).endswith(".py"):
+        raise ValueError("must be a function's name, or FILE:LINE")
+    return text(value)
 
 
 def _flag_sets(value: object) -> dict[str, str]:
@@ -178,6 +185,20 @@ class Grid:
     mesh: dict[str, list[int]] = key(parameters.read_mesh, default_factory=dict)
     env: dict[str, list[str | None]] = key(parameters.read_env, default_factory=dict)
     labels: dict[str, Value] = key(schema.mapping, default_factory=dict)  # stand for composed params in ids and tables
+    script: list[str] | None = key(optional(scripts.read_command), default=None)
+    step: str | None = key(optional(_step), default=None)
+    call: int | None = key(optional(parse_count), default=None)
+    work: dict[str, str] = key(scripts.read_work, default_factory=dict)
+
+    @property
+    def names(self) -> list[str]:
+        """Of its workloads, or of its script."""
+        return [parse_command(self.script).name] if self.script else [PurePath(path).stem for path in self.workload]
+
+    @property
+    def placeholders(self) -> list[str]:
+        """What its script uses of a point's values."""
+        return scripts.placeholders([*self.script, *self.work.values()]) if self.script else []
 
 
 @dataclass(frozen=True)

@@ -56,6 +56,8 @@ class Setting:
         """A parameter's range stays text, since Hydra takes quadratic time to parse a list."""
         if self.key == "grids":
             return [nested(settings) for settings in self.grids]
+        if self.head in keys.VERBATIM:
+            return None
         return as_typed(self.value) if self.head in ("params", "labels") else self.data
 
     @property
@@ -85,8 +87,9 @@ def parse_override(argument: str, groups: Collection[str] = (), file: Path | Non
     match = re.fullmatch(r"\s*(\+{0,2}|~)([^\s=+~][^=]*)(?:=(.*))?", argument, re.S)
     if match is None or (match[3] is None and match[1] != "~"):
         raise UsageError(f"'{argument}' is not of the form key=value; put quotes around a value with spaces.")
-    limits.measure_text(argument, match[2])
     key, text = keys.spelled(match[2].removesuffix("@_global_")), (match[3] or "").strip()
+    if key != "script":
+        limits.measure_text(argument, match[2])
     if match[1] == "~":
         if re.match(r"hydra\b", key):
             raise UsageError(f"~{key} cannot apply, since Hydra only composes the config; name our key, as in ~size.")
@@ -95,7 +98,8 @@ def parse_override(argument: str, groups: Collection[str] = (), file: Path | Non
         raise UsageError(f"{key}= has no value; give one, or leave it out.")
     head, dot, _ = key.partition(".")
     is_axis = key in _LISTS or (head in ("params", "env", *groups) and dot)
-    value = text if is_axis and text.lower() != "null" else schema.read_value(key, text, parse_value)
+    is_line = key == "script" and not text.startswith("[")
+    value = text if (is_axis or is_line) and text.lower() != "null" else schema.read_value(key, text, parse_value)
     return [replace(setting, adds=bool(match[1])) for setting in flattened(key, value, file, groups)]
 
 
@@ -147,11 +151,12 @@ def check(setting: Setting) -> None:
     if not section and setting.key not in keys.READERS:
         if setting.head in keys.TOP_LEVEL or (setting.file is None and not keys.is_plain(setting.key)):
             raise UsageError(f"unknown key '{setting.key}'{setting.where}; {keys.advice(setting.key)}")
-    elif setting.key in ("params", "labels") and setting.value is not DEFAULT:
-        raise UsageError(f"{setting.key}{setting.where} needs a name, as in {setting.key}.seq=1k.")
+    elif setting.key in ("params", "labels", "work") and setting.value is not DEFAULT:
+        name = "tokens" if setting.key == "work" else "seq"
+        raise UsageError(f"{setting.key}{setting.where} needs a name, as in {setting.key}.{name}=1k.")
     elif setting.value not in (DEFAULT, "???") and setting.key not in (*keys.GROUPS, "grids"):
         value = {keys.path_of(setting.key)[-1]: setting.data} if section else setting.data
-        if "${" not in as_typed(value):
+        if "${" not in as_typed(value) or setting.head in keys.VERBATIM:
             schema.read_value(section or setting.key, value, keys.READERS[section or setting.key], setting.where)
 
 

@@ -36,6 +36,9 @@ class _Loader(yaml.SafeLoader):
             else:
                 key.tag = key.tag if key.tag == _TAG + "merge" else _TAG + "str"
                 pairs[key.value] = key, value
+            if key.value.lower() == "script" and isinstance(value, yaml.SequenceNode):
+                for word in (word for word in value.value if isinstance(word, yaml.ScalarNode)):
+                    word.tag = _TAG + "str"  # a script is given `True` as it is written
         node.value = list(pairs.values())
         return node
 

@@ -15,6 +15,13 @@ def split_inputs(record: Record) -> list[ArrayInfo]:
     return [leaf for leaf in record["inputs"] or [] if leaf["shard_shape"] not in (None, leaf["shape"])]
 
 
+def longest_split_axis(record: Record) -> int:
+    axes = (
+        pair for leaf in split_inputs(record) for pair in zip(leaf["shape"], leaf["shard_shape"] or [], strict=False)
+    )
+    return max((length for length, shard in axes if shard != length), default=0)
+
+
 def shard_bytes(leaf: ArrayInfo) -> int:
     return leaf["bytes"] * math.prod(leaf["shard_shape"] or leaf["shape"]) // max(1, math.prod(leaf["shape"]))
 

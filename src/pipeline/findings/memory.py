@@ -77,6 +77,7 @@ def whole_outputs(record: Record) -> list[ArrayInfo]:
     sums = [shape for c in collectives if c["kind"] == "all-reduce" for shape in c["result_shapes"]]
     meant = [s for c in collectives if c.get("pattern") in ("tensor_parallel", "by_hand") for s in c["result_shapes"]]
     split = [leaf["shape"] for leaf in inputs.split_inputs(record)]
+    rows = record["size"] or inputs.longest_split_axis(record)
     return [
         leaf
         for leaf in record["outputs"] or []
@@ -87,7 +88,7 @@ def whole_outputs(record: Record) -> list[ArrayInfo]:
         and not inputs.like_replicated(leaf["shape"], record)
         and math.prod(leaf["shape"]) not in map(math.prod, meant)
         # A sum over the split axis is large only beside a small input, and does not grow with it.
-        and not (leaf["shape"] in sums and all(length < record["size"] for length in leaf["shape"]))
+        and not (leaf["shape"] in sums and all(length < rows for length in leaf["shape"]))
         and math.prod(leaf["shape"]) > record["devices"]
     ]
 

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from pipeline.analysis.selection import contender, grouped
+from pipeline.analysis.phrases import size_label
+from pipeline.analysis.selection import contender, global_size, grouped
 from pipeline.report import marks
 from pipeline.report.colours import Style
 from pipeline.report.shapes import Bar, Bars, Chart, Mark
@@ -74,13 +75,13 @@ class BarCharts:
         """A panel for each set of parameters, at its largest size on its most devices."""
         panels, shown, notes = [], 0, list(notes or [])
         for label, group in list(grouped(points, lambda point: self.parameters[point["id"]]).items())[:_MOST_CELLS]:
-            devices, size = max((point["devices"], point["size"]) for point in group)
-            cell = [point for point in group if (point["devices"], point["size"]) == (devices, size)]
+            devices, size = max((point["devices"], global_size(point)) for point in group)
+            cell = [point for point in group if (point["devices"], global_size(point)) == (devices, size)]
             bars = [bar for point in cell for bar in bars_of(point, _label(point, cell))]
             if len(bars) > MOST_BARS:
                 notes.insert(0, f"Shows the {MOST_BARS} longest of {len(bars):,} bars.")
                 bars = sorted(bars, key=lambda bar: -bar.mark.value)[:MOST_BARS]
-            subtitle = f"size {size:,} on {counted(devices, 'device')}{label and f', {label}'}"
+            subtitle = f"{size_label(size, ' ')}on {counted(devices, 'device')}{label and f', {label}'}"
             panels.append(Bars(subtitle, bars, limit(cell), part))
             shown += len(cell)
         if panels:

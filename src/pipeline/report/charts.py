@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from pipeline.analysis.phrases import Grid, capitalised, on_devices, some
+from pipeline.analysis.phrases import Grid, capitalised, on_devices, size_label, some
 from pipeline.analysis.predictions import GpuHours
 from pipeline.analysis.scaling import Family, families
 from pipeline.analysis.selection import (
@@ -15,6 +15,7 @@ from pipeline.analysis.selection import (
     grouped,
     on_virtual_devices,
     seconds_of,
+    work_of,
 )
 from pipeline.report import marks
 from pipeline.report.bar_charts import BarCharts
@@ -79,6 +80,7 @@ class _LineCharts:
             yield Chart("bandwidth", "Bus bandwidth", body, [*notes, *_virtual(points, "interconnects")])
 
     def time_by_size(self, points: list[Record]) -> Iterator[Chart]:
+        points = [point for point in points if point["size"]]
         if len({self.grid.size_of(point) for point in points}) > 1:
             panels, notes = self._panels_by_place(points, self.grid.size_of, marks.time)
             body = Lines("size per device" if self.grid.weak else "size", "count", "seconds", panels)
@@ -128,13 +130,15 @@ class _LineCharts:
     ) -> tuple[list[Panel], list[str]]:
         found, panels = families(points), []
         for family in _spread_out(found):
-            size = f"size {family.size:,}" + (" per device" if family.mode == "weak" else "")
+            size = size_label(family.size, " per device" if family.mode == "weak" else "")
             title = ", ".join(filter(None, [size, self.parameters[family.members[0]["id"]]]))
             curves = self._curves(family.members, lambda p: p["devices"], measure, processes=self.grid.processes_vary)
             panels.append(Panel(title, curves, guide(family)))
         return _capped(panels, len(found), self._with_parameters("sizes"))
 
     def _with_parameters(self, noun: str) -> str:
+        if noun == "sizes" and not any(self.grid.sizes):
+            return "sets of parameters"
         return f"combinations of {noun} and parameters" if any(self.parameters.values()) else noun
 
     def _curves(
@@ -159,6 +163,8 @@ def _ideal(family: Family) -> Guide | None:
     if not (correct := list(filter(usable, family.members))):
         return None
     fewest, most = correct[0]["devices"], family.members[-1]["devices"]
+    if not family.size and len(set(map(work_of, correct))) > 1:  # a script's batch may grow with its devices
+        return None
     seconds = min(marks.time(point).value for point in correct if point["devices"] == fewest)
     return Guide("ideal", [(fewest, seconds), (most, seconds if family.mode == "weak" else seconds * fewest / most)])
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from pipeline.analysis.digest import DistinctFinding
 from pipeline.analysis.phrases import percent, some
-from pipeline.analysis.selection import by_parameters, contender, grouped, seconds_of, work_of
+from pipeline.analysis.selection import by_parameters, contender, global_size, grouped, seconds_of, work_of
 from pipeline.analysis.senders import meaning
 from pipeline.results.records import LineTime, Record, fits, needed_bytes, sent_bytes
 from pipeline.wording import counted, format_bytes, format_seconds
@@ -37,7 +37,7 @@ def featured(points: Sequence[Record]) -> list[Record]:
     """Of one workload: the best point on the most devices, and the one that most needs explaining, if another does."""
     if not (compiled := [point for point in points if point["collectives"] is not None or point["memory"]["at_peak"]]):
         return []
-    best = min(compiled, key=lambda p: (not usable(p), -p["devices"], 0 if work_of(p) else -p["size"], cost(p)))
+    best = min(compiled, key=lambda p: (not usable(p), -p["devices"], 0 if work_of(p) else -global_size(p), cost(p)))
     if too_big := [point for point in compiled if fits(point) is False]:
         worst = min(too_big, key=lambda point: needed_bytes(point) or 0)
     else:
@@ -53,7 +53,7 @@ def explained(points: Sequence[Record]) -> list[Record]:
     """The featured points, then each strategy's largest for each set of parameters."""
     compiled = [point for point in points if point["collectives"] is not None]
     groups = [group for same in by_parameters(compiled).values() for group in grouped(same, contender).values()]
-    largest = [max(group, key=lambda point: (point["devices"], point["size"])) for group in groups]
+    largest = [max(group, key=lambda point: (point["devices"], global_size(point))) for group in groups]
     return list({point["id"]: point for point in (*featured(points), *largest)}.values())
 
 

@@ -6,8 +6,8 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pipeline.analysis.phrases import TIMES, on_devices, some, with_parameters
-from pipeline.analysis.selection import contender, grouped
+from pipeline.analysis.phrases import TIMES, on_devices, size_label, some, with_parameters
+from pipeline.analysis.selection import contender, global_size, grouped
 from pipeline.results.records import ArrayInfo, Record, needed_bytes
 from pipeline.wording import counted, format_bytes, listed
 
@@ -45,7 +45,7 @@ def layouts(points: Sequence[Record]) -> list[Layout]:
     """Each strategy at its largest point. Strategies that place everything alike share an entry."""
     described = grouped((p for p in points if p["inputs"] or p["outputs"]), contender)
     largest = [
-        max(group, key=lambda p: (p["devices"], p["size"], needed_bytes(p) or 0)) for group in described.values()
+        max(group, key=lambda p: (p["devices"], global_size(p), needed_bytes(p) or 0)) for group in described.values()
     ]
     largest.sort(key=lambda point: -point["devices"])
     alike = grouped(
@@ -69,7 +69,7 @@ def _layout(group: list[Record]) -> Layout:
         for title, leaves in ((inputs, point["inputs"]), ("Outputs", point["outputs"]))
         if leaves
     ]
-    where = f"size {point['size']:,} on {on_devices(point)}{with_parameters(point)}{axes}"
+    where = f"{size_label(point['size'], ' ')}on {on_devices(point)}{with_parameters(point)}{axes}"
     where += ", inputs not placed" * _unplaced(point)
     return Layout(group, where, mesh_picture(mesh), sides)
 

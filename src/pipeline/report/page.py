@@ -12,8 +12,8 @@ import jinja2
 from markupsafe import Markup
 
 from pipeline.analysis.digest import distinct_findings
-from pipeline.analysis.phrases import place_name, some
-from pipeline.analysis.selection import by_workload, contender, device_kinds, grouped, min_difference
+from pipeline.analysis.phrases import place_name, some, step_sentence
+from pipeline.analysis.selection import by_workload, contender, device_kinds, global_size, grouped, min_difference
 from pipeline.analysis.verdict import sweep_caveats, verdict
 from pipeline.report.charts import workload_charts
 from pipeline.report.colours import Style, point_styles
@@ -24,6 +24,7 @@ from pipeline.report.provenance import config_text, provenance
 from pipeline.report.rows import Listing, listing
 from pipeline.report.shapes import Chart
 from pipeline.results.files import names_in, write_atomically
+from pipeline.results.points import SCRIPT_STAGE
 from pipeline.results.records import Record, Results, fits
 from pipeline.wording import counted, printable
 
@@ -120,7 +121,7 @@ def _slug(workload: str) -> str:
 def _problems(points: Sequence[Record]) -> list[list[Record]]:
     """Wrong and failed points, largest first in groups whose reasons differ only in their numbers."""
     broken = [point for point in points if point["status"] in ("wrong", "failed")]
-    broken.sort(key=lambda point: (point["status"] != "wrong", -point["size"], -point["devices"]))
+    broken.sort(key=lambda point: (point["status"] != "wrong", -global_size(point), -point["devices"]))
     groups = grouped(
         broken,
         lambda p: (p["workload"], p["status"], _fault(p), re.sub(r"\d[\d.,]*(e[-+]\d+)?", "", p["reason"] or "")),
@@ -142,9 +143,9 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters.update(counted=counted, contender=contender, place_name=place_name, some=some)
-    environment.filters["grouped_digits"] = "{:,}".format
+    environment.filters.update(grouped_digits="{:,}".format, step_sentence=step_sentence)
     environment.globals.update(MOST_CARDS=MOST_CARDS, MOST_LAYOUTS=MOST_LAYOUTS, MOST_CHARTED=MOST_CHARTED_WORKLOADS)
-    environment.globals.update(MOST_EXPLAINED=MOST_EXPLAINED)
+    environment.globals.update(MOST_EXPLAINED=MOST_EXPLAINED, SCRIPT_STAGE=SCRIPT_STAGE)
     return environment.get_template("report.html")
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pipeline.analysis.phrases import capitalised, factor, interval, on_devices, percent, percent_interval
 from pipeline.analysis.predictions import GpuHours
 from pipeline.analysis.scaling import scaling_series
-from pipeline.analysis.selection import by_parameters, contests, device_kinds, entrants
+from pipeline.analysis.selection import at_size, by_parameters, contests, device_kinds, entrants, global_size
 from pipeline.analysis.standings import Standing, standings
 from pipeline.report import cells
 from pipeline.report.details import cost, usable
@@ -68,7 +68,7 @@ def listing(points: Sequence[Record], min_difference: float) -> Listing:
         ]
         return Contest(_shared(rivals, {parameters[point["id"]] for point in rivals}), rows)
 
-    ordered = sorted(points, key=lambda point: (-point["devices"], point["processes"], -point["size"]))
+    ordered = sorted(points, key=lambda point: (-point["devices"], point["processes"], -global_size(point)))
     findings = any(point["findings"] for point in points)
     return Listing(list(texts), list(map(contest, contests(ordered))), len(points), findings)
 
@@ -105,7 +105,7 @@ def _checked(point: Record) -> str | None:
 
 
 def _shared(rivals: list[Record], parameters: set[str]) -> str:
-    size = f" at size {rivals[0]['size']:,}" if len({point["size"] for point in rivals}) == 1 else ""
+    size = at_size(rivals[0]["size"]) if len({point["size"] for point in rivals}) == 1 else ""
     label = parameters.pop() if len(parameters) == 1 else ""
     return f"On {on_devices(rivals[0])}{size}{label and f' with {label}'}"
 

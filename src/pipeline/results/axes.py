@@ -42,7 +42,7 @@ class Axes:
     strategy: str = field(metadata=_axis(_CONTENDER))
     devices: int = field(metadata=_axis(_RESOURCES | _BATCH, tag="d"))
     processes: int = field(metadata=_axis(_RESOURCES | _BATCH, tag="p"))
-    size: int = field(metadata=_axis(_PROBLEM, tag="n"))
+    size: int | None = field(metadata=_axis(_PROBLEM, tag="n"))  # None for a script that does not use it
     xla_flags: str | None = field(default=None, metadata=_axis(_CONTENDER | _BATCH))
     # Keywords of `build`. One that came from a config group is given by its file's name.
     params: dict[str, Value] = field(default_factory=dict, hash=False, metadata=_axis(_PROBLEM, prefix="params"))

@@ -95,9 +95,9 @@ class SweepFolder:
         del self.manifest
 
     def _write_settings(self, manifest: Manifest) -> None:
-        from pipeline.config.config_text import as_sweep_file, literal  # here, since no rank needs YAML
+        from pipeline.config.config_text import as_sweep_file, literal_config  # here, since no rank needs YAML
 
-        config_yaml = as_sweep_file(public_config(literal(manifest.sweep["config"])))
+        config_yaml = as_sweep_file(public_config(literal_config(manifest.sweep["config"])))
         write_atomically(self.path / "config.yaml", config_yaml)
         self._write_manifest(manifest)
 

@@ -4,11 +4,13 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from pipeline.results.axes import Axes, Value
+from pipeline.results.commands import PythonCommand, parse_command
 from pipeline.results.records import FailureInfo, Record, Status, completed
 
 STANDARD_STRATEGIES = ("single", "jit", "explicit")
 PER_SHARD_STRATEGIES = ("shard_map", "pmap", "pmap_unplaced")
 SCRIPT_STRATEGY = "script"  # a script's one strategy: its own
+SCRIPT_STAGE = "running the script"  # a failure there has the script's own output as its traceback
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,10 @@ class Script:
     step: str | None = None  # a function's name, or FILE:LINE
     call: int | None = None
     work: dict[str, float] = field(default_factory=dict)  # one unit, with what a call gets done
+
+    @property
+    def parsed(self) -> PythonCommand:
+        return parse_command(self.command)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,10 +48,10 @@ class Point(Axes):
 
 @dataclass(frozen=True)
 class WorkloadInfo:
-    """What the inspecting subprocess learnt about a workload's file."""
+    """What the inspecting subprocess learnt about a workload's file, or what a script's command says."""
 
     name: str
-    path: str
+    path: str  # of a script that is run with -m, the module's name
     strategies: list[str]
     x64: bool
     default_specs: str | None = None  # the choice made where the file has no IN_SPECS
@@ -54,6 +60,10 @@ class WorkloadInfo:
     takes_any_parameter: bool = False  # `build` has **keywords
     mesh: dict[str, int] = field(default_factory=dict)  # MESH
     own_mesh: list[str] = field(default_factory=list)  # the strategies to which `mesh.AXIS` does not apply
+
+    @property
+    def is_script(self) -> bool:
+        return self.strategies == [SCRIPT_STRATEGY]
 
     def takes(self, parameter: str) -> bool:
         return self.takes_any_parameter or parameter in self.parameters

@@ -31,7 +31,7 @@ Compared = Literal["copies", "as_written", "another_mesh"]
 
 
 class Check(TypedDict):
-    size: int  # below the point's size when the reference fits one device only there
+    size: int | None  # below the point's size when the reference fits one device only there
     max_abs_error: float | None  # the largest; among the elements beyond their tolerance, if there are any
     tolerance: float | None  # of that element
     replicas_differ: bool
@@ -251,7 +251,7 @@ class Record(TypedDict):
     devices: int
     processes: int
     nodes: int
-    size: int  # global, under weak scaling too
+    size: int | None  # global, under weak scaling too; None for a script that does not use it
     xla_flags: str | None  # the name of a set of flags
     params: dict[str, Value]  # a config group is given by its file's name
     asked_mesh: dict[str, int]  # the point's `mesh.AXIS` values

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import re
 import shlex
+import shutil
 import sys
 import tempfile
 import uuid
@@ -21,6 +22,7 @@ from pipeline.launch.inspection import inspect_as_the_nodes_would
 from pipeline.launch.sbatch import named_cluster
 from pipeline.launch.xla_flags import refuse_bad_flags
 from pipeline.results.axes import file_safe
+from pipeline.results.commands import parse_command
 from pipeline.results.folder import Manifest, SweepFolder
 from pipeline.results.records import SweepInfo
 from pipeline.targets import require_compiler
@@ -33,7 +35,7 @@ _MOST_VIRTUAL_DEVICES = 2048  # in one process of XLA's CPU backend
 def create_sweep(verb: Verb, composed: Composed) -> tuple[SweepFolder, list[str]]:
     """The folder, and notes for the user."""
     config = composed.config
-    paths = grid.workload_paths(config.grids)
+    paths, scripts = grid.workload_paths(config.grids), grid.script_infos(config.grids)
     _refuse_what_has_no_effect(verb, config)
     now = datetime.now(UTC)
     sweep_id = f"{now:%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:8]}"
@@ -48,7 +50,8 @@ def create_sweep(verb: Verb, composed: Composed) -> tuple[SweepFolder, list[str]
     _refuse_impossible_devices(verb, config, machines)
 
     with tempfile.TemporaryDirectory(prefix="shardsweep-") as copies:
-        workloads = inspect_as_the_nodes_would(sizes, Path(copies), cluster, arguments)
+        workloads = inspect_as_the_nodes_would(sizes, Path(copies), cluster, arguments) | scripts
+        files = _copy_scripts(config, Path(copies))
         points = grid.expand(config.grids, workloads, machines, composed.borrowed)
         environment = {n: v for n, v in os.environ.items() if n.startswith(("XLA_", "JAX_", "NCCL_"))}
         environment.setdefault("XLA_FLAGS", "")  # so that a later shell's flags cannot join in on `resume`
@@ -66,7 +69,7 @@ def create_sweep(verb: Verb, composed: Composed) -> tuple[SweepFolder, list[str]
             versions=provenance.versions(*provenance.SUBMITTER_PACKAGES),
             hardware=provenance.hardware(),
             xla_flags=grid.flag_sets(config.grids) | ({"XLA_FLAGS": own_flags} if own_flags else {}),
-            commit=provenance.commit(*(path.parent for path in paths.values()), Path.cwd()),
+            commit=provenance.commit(*(path.parent for path in (*paths.values(), *files)), Path.cwd()),
         )
         manifest = Manifest(sweep, str(Path.cwd()), environment, workloads, points)
         try:
@@ -74,6 +77,19 @@ def create_sweep(verb: Verb, composed: Composed) -> tuple[SweepFolder, list[str]
         except OSError as error:
             raise UsageError(f"cannot write to {folder.path}: {error.strerror or error}.") from None
     return folder, [*composed.notes, *notes, *grid.omissions(config.grids, workloads, machines, points)]
+
+
+def _copy_scripts(config: Config, copies: Path) -> list[Path]:
+    """For quoting their lines. The points run the files themselves, which are returned."""
+    commands = [parse_command(each.script) for each in config.grids if each.script]
+    files = {each.name: Path(each.file).absolute() for each in commands if each.file and Path(each.file).is_file()}
+    for name, path in files.items():
+        (copies / name).mkdir()
+        try:
+            shutil.copy(path, copies / name)
+        except OSError as error:
+            raise UsageError(f"cannot read {path}: {error.strerror}.") from None
+    return list(files.values())
 
 
 def tracking_uri(config: Config) -> str:
@@ -109,6 +125,8 @@ def _refuse_impossible_devices(verb: Verb, config: Config, machines: grid.Machin
 
 
 def _refuse_what_has_no_effect(verb: Verb, config: Config) -> None:
+    if verb != "run" and any(each.script for each in config.grids):
+        raise UsageError("`plan` and `search` do not take a script yet; leave out the verb to run and check it.")
     if verb != "run" and config.profile:
         raise UsageError(f"profile=true measures calls, and `{verb}` makes none; a GPU plan predicts each line's time.")
     if verb == "plan":

@@ -115,7 +115,7 @@ def _near_ties(timed: list[Record]) -> list[str]:
 
 
 def _smaller_checks(timed: list[Record]) -> list[str]:
-    count = sum(point["check"] is not None and point["check"]["size"] < point["size"] for point in timed)
+    count = sum(point["check"] is not None and point["check"]["size"] != point["size"] for point in timed)
     return [f"For {counted(count, 'point')}, the result was checked at a smaller size than was timed."] if count else []
 
 

@@ -13,6 +13,7 @@ from pipeline.analysis.selection import (
     grouped,
     on_virtual_devices,
     time_of,
+    work_of,
 )
 from pipeline.analysis.statistics import has_interval
 from pipeline.results.records import Record
@@ -31,7 +32,10 @@ def scaling_sentences(points: Sequence[Record], trusted: Sequence[Record], min_d
     for family in grouped(scaling_series(trusted), lambda series: series.mode).values():
         *smaller, largest = family
         scope = f"At size {largest.size:,}" + (" per device (weak scaling)" if largest.mode == "weak" else "")
-        sentences.append(f"{scope}{aside}, {_advice(largest, min_difference)}.")
+        if not largest.size:
+            scope = "Under weak scaling" if largest.mode == "weak" else ""
+        sentences.append(capitalised(f"{scope}{aside}, {_advice(largest, min_difference)}.".removeprefix(", ")))
+        smaller = [series for series in smaller if series.size]
         if any(has_interval(time_of(series.base)) for series in smaller):
             sentences.append(_smaller_sizes(smaller, min_difference))
     return sentences
@@ -64,7 +68,7 @@ def _speedup(step: Step, series: Series) -> str:
 def _further(paid: Payoff, series: Series) -> str:
     if paid.beyond is None or paid.gain is None:
         return f"Adding devices pays up to {paid.last.record['devices']:,}, the most with a correct result"
-    measure = "the throughput" if series.mode == "weak" else "the speed"
+    measure = "the throughput" if series.mode == "weak" or _work_varies(series) else "the speed"
     more = counted(paid.beyond.record["devices"], "device")
     result = f"{more} give {factor(paid.gain.value)} {measure}{interval(paid.gain)}"
     if not paid.certain:
@@ -72,6 +76,10 @@ def _further(paid: Payoff, series: Series) -> str:
     if paid.last.record is series.base:
         return f"Adding devices does not pay: at best, {result}"
     return f"Adding devices stops paying at {paid.last.record['devices']:,}: at best, {result}"
+
+
+def _work_varies(series: Series) -> bool:
+    return len({work_of(step.record) for step in series.steps}) > 1
 
 
 def _smaller_sizes(family: list[Series], min_difference: float) -> str:

@@ -56,6 +56,7 @@ def _fewest_or_closest(points: list[Record]) -> Record:
 
 def _fit_clause(group: list[Record], grid: Grid, several_counts: bool) -> str:
     sizes = f" {grid.at_sizes({grid.size_of(point) for point in group})}" if len(grid.sizes) > 1 or grid.weak else ""
+    sizes = sizes.rstrip()
     point = max(group, key=_need) if fits(group[0]) else min(group, key=_need)
     need, limit = format_bytes(_need(point)), format_bytes(point["memory"]["limit_bytes"] or 0)
     devices = counted(point["devices"], "device")
@@ -71,5 +72,5 @@ def _needs(points: list[Record], grid: Grid) -> str:
     largest = max(points, key=lambda point: (grid.size_of(point), point["devices"], point["processes"]))
     cell = [p for p in points if all(p[axis] == largest[axis] for axis in ("size", "devices", "processes"))]
     needs = [f"{format_bytes(_need(point))} with {contender(point)}" for point in sorted(cell, key=_need)]
-    where = f"{capitalised(grid.at_sizes({grid.size_of(largest)}))} on {on_devices(largest)}"
+    where = capitalised(f"{grid.at_sizes({grid.size_of(largest)})} on {on_devices(largest)}".lstrip())
     return f"{where}, a device needs {some(needs, 8)}; there is no limit to hold that against."

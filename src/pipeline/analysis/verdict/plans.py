@@ -14,7 +14,16 @@ from pipeline.analysis.predictions import (
     scaling_curves,
     standing,
 )
-from pipeline.analysis.selection import by_parameters, contender, contests, different_operations, entrants, work_of
+from pipeline.analysis.selection import (
+    at_size,
+    by_parameters,
+    contender,
+    contests,
+    different_operations,
+    entrants,
+    global_size,
+    work_of,
+)
 from pipeline.analysis.verdict.fitting import fitting_sentences
 from pipeline.analysis.verdict.parameters import per_parameters
 from pipeline.results.codes import COLLECTIVE_KINDS
@@ -69,7 +78,7 @@ def measured_links_sentences(results: Results) -> list[str]:
 
 def _rankings(points: Sequence[Record]) -> list[str]:
     """People run the largest case, so its outcome comes first, and with its details."""
-    largest, *others = sorted(contests(points), key=lambda rivals: (-rivals[0]["devices"], -rivals[0]["size"]))
+    largest, *others = sorted(contests(points), key=lambda rivals: (-rivals[0]["devices"], -global_size(rivals[0])))
     others = [rivals for rivals in others if len(rivals) > 1]
     sentences = [_choice(largest), *_details(largest)]
     sentences += [_choice(rivals) for rivals in others[: _MOST_CONTESTS - 1]]
@@ -80,7 +89,7 @@ def _choice(rivals: list[Record]) -> str:
     ranked, described = standing(rivals), _describer(rivals)
     where = f"On {counted(rivals[0]['devices'], 'GPU')}"
     if len({rival["size"] for rival in rivals}) == 1:
-        where += f" at size {rivals[0]['size']:,}"
+        where += at_size(rivals[0]["size"])
     if not rivals[1:]:
         return f"{where}, a call of {contender(rivals[0])} is predicted to take {_figures(rivals[0])}."
     bounds = some(map(described, ranked.open), _MOST_NAMED + 1)
@@ -147,7 +156,7 @@ def _scaling(points: Sequence[Record], hours: GpuHours) -> list[str]:
         text = _payoff(curve, last)
         if not work_of(base) and len({point["size"] for point in points}) > 1:
             weak = curve[-1]["scaling"] == "weak"
-            text = f"at size {last['size'] // (last['devices'] if weak else 1):,}{' per GPU' * weak}, {text}"
+            text = f"at size {global_size(last) // (last['devices'] if weak else 1):,}{' per GPU' * weak}, {text}"
         sentences.append(f"{capitalised(text)}.")
         sentences += _cost([base, last, curve[-1]], hours)
     if not curves and (exact := [point for point in points if not is_bound(point) and work_of(point)]):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pipeline.analysis.phrases import factor, gap, interval, on_devices, some
 from pipeline.analysis.ranking import Ranking, rank
-from pipeline.analysis.selection import by_parameters, contests, eligible, entrants
+from pipeline.analysis.selection import at_size, by_parameters, contests, eligible, entrants
 from pipeline.analysis.statistics import MIN_BLOCKS
 from pipeline.results.records import Record
 from pipeline.wording import format_throughput
@@ -26,7 +26,7 @@ def _contest(rivals: list[Record], among: str, min_difference: float) -> list[st
     ranking, names = rank(rivals, min_difference), entrants(rivals)
     leader, where = ranking.leader, f"On {on_devices(rivals[0])}"
     if len({rival["size"] for rival in rivals}) == 1:
-        where += f" at size {leader['size']:,}"
+        where += at_size(leader["size"])
     if ranking.outcome == "unopposed":
         return [f"{where}, {names[leader['id']]} gives {_rate(leader)}, with no rival to rank it against."]
     few = f"too few samples to rank {'them' if not ranking.best else 'the others'}: set timing.samples to {MIN_BLOCKS}"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from pipeline.analysis.phrases import Grid, capitalised, gap, some
 from pipeline.analysis.ranking import Ranking, rankings
-from pipeline.analysis.selection import cell_of, contender, eligible, grouped, time_of
+from pipeline.analysis.selection import cell_of, contender, eligible, global_size, grouped, time_of
 from pipeline.analysis.statistics import MIN_BLOCKS, has_interval
 from pipeline.analysis.verdict.losers import loser_sentences
 from pipeline.results.records import Record
@@ -17,7 +17,7 @@ _MOST_CHOICES = 3
 def ranking_sentences(points: Sequence[Record], trusted: Sequence[Record], min_difference: float) -> list[str]:
     grid = Grid(points)
     # People run the largest case, so its outcome comes first.
-    cells = sorted(rankings(trusted, min_difference), key=lambda r: (-r.leader["devices"], -r.leader["size"]))
+    cells = sorted(rankings(trusted, min_difference), key=lambda r: (-r.leader["devices"], -global_size(r.leader)))
     contested = [ranking for ranking in cells if ranking.outcome in ("winner", "tie")]
     choices = _cover(contested)
     among = " of those that are never wrong" if len(eligible(trusted)) < len(eligible(points)) else ""
