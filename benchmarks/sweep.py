@@ -36,4 +36,4 @@ if __name__ == "__main__":
     if not importlib.util.find_spec("hydra_plugins"):
         sys.exit("The baseline needs Hydra's launcher: pip install hydra-submitit-launcher")
     before, theirs, after = ours(), baseline(), ours()
-    sys.exit(report([ratio("speed-up over the baseline", theirs, statistics.mean([before, after]), ">=", 10)]))
+    sys.exit(report([ratio("speed-up over the baseline", theirs, statistics.mean([before, after]), ">=", 11)]))

@@ -1,4 +1,4 @@
-"""One lock for this machine, which timed calls hold. What a sweep needs later loads in the lulls between them."""
+"""One lock for this machine, which timed calls hold. What a sweep needs later is loaded between them."""
 
 import contextlib
 import fcntl
@@ -21,7 +21,7 @@ def scratch() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="shardsweep-", ignore_cleanup_errors=True)
 
 
-def lull() -> BinaryIO | None:
+def try_acquire() -> BinaryIO | None:
     """None unless the lock is free. Then no call is timed until the file is closed, wherever it was passed on."""
     file = _opened(scratch().name)
     if file is None or _locked(file):
@@ -31,7 +31,7 @@ def lull() -> BinaryIO | None:
 
 
 def give_way(held: BinaryIO) -> None:
-    """To calls that wait to be timed. Returns in the next lull."""
+    """To calls that wait to be timed. Returns with the lock, once they are done."""
     fcntl.flock(held, fcntl.LOCK_UN)
     time.sleep(3 * _POLL_S)
     fcntl.flock(held, fcntl.LOCK_EX)

@@ -1,4 +1,4 @@
-"""Workers that are forks, and views that load in the lulls: neither may change a result or outlast its sweep."""
+"""Workers that are forks, and views that load between timed calls: neither may change a result or outlast its sweep."""
 
 import os
 import signal
@@ -83,12 +83,12 @@ def test_timed_calls_and_loading_exclude_each_other(monkeypatch):
             may_end.wait()
 
     job = threading.Thread(target=time_calls, daemon=True)
-    with timing_lock.lull():
+    with timing_lock.try_acquire():
         job.start()
         assert not timing.wait(0.2)
     assert timing.wait(10)
-    assert timing_lock.lull() is None
+    assert timing_lock.try_acquire() is None
     may_end.set()
     job.join()
-    with timing_lock.lull() as again:
+    with timing_lock.try_acquire() as again:
         assert not again.closed

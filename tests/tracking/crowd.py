@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 from pipeline.tracking import log_sweep
+from pipeline.tracking.database import empty_database
 from pipeline.tracking.library import load_mlflow
 
 
@@ -20,8 +21,7 @@ def log(uri, folder, views_ready=lambda: None):
 
 if __name__ == "__main__":
     load_mlflow()
-    import mlflow.store.tracking.sqlalchemy_store  # noqa: F401
-
+    empty_database()
     uri, *folders = sys.argv[1:]
     tasks = [(uri, folders[0], lambda: os.kill(os.getpid(), signal.SIGKILL)), *((uri, folder) for folder in folders)]
     processes = [multiprocessing.get_context("fork").Process(target=log, args=task) for task in tasks]

@@ -6,6 +6,7 @@ from pipeline.tracking.library import load_mlflow
 from support.records import make_record, make_results
 
 PROGRAM = "HloModule jit_fn\n"
+BOOKKEEPING = ("mlflow.shardsweep.content", "mlflow.shardsweep.former_id")
 
 
 def scaling_points():
@@ -47,7 +48,7 @@ def contents(uri, logged):
     """Everything about an experiment's runs but their ids, which are checked here."""
     summary = []
     for run in runs_of(uri, logged):
-        tags = {name: value for name, value in run.data.tags.items() if name != "mlflow.shardsweep.content"}
+        tags = {name: value for name, value in run.data.tags.items() if name not in BOOKKEEPING}
         if tags["kind"] == "sweep":
             assert run.info.run_id == logged.parent_run_id
             tags["mlflow.note.content"] = tags["mlflow.note.content"].replace(f"/{logged.experiment_id}/", "/")

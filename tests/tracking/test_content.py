@@ -9,6 +9,7 @@ from pipeline.report.colours import strategy_styles
 from pipeline.tracking import views
 from pipeline.tracking.curves import scaling_curves
 from pipeline.tracking.links import sweep_route
+from pipeline.tracking.point_runs import point_runs
 from support.records import make_finding, make_predicted, make_record, working
 
 
@@ -132,6 +133,15 @@ def test_a_point_has_its_further_axes_its_tables_and_its_trace(uri, log, tmp_pat
     assert ("Ring" in run.data.params.values(), run.data.metrics["tokens_per_s"]) == (True, 8000)
     assert "| a&#124;b.py:3 | 1 ms | 100% | compute |" in run.data.tags["mlflow.note.content"]
     assert read_artifact(uri, run.info.run_id, "trace.json.gz", tmp_path) == "trace"
+
+
+def test_a_scripts_point_has_its_step_and_no_size(tmp_path):
+    step = {"name": "train_step", "source": "train.py:12", "call": 3, "others": []}
+    results = write_sweep(tmp_path, [make_record(strategy="script")])
+    results["points"][0] |= {"size": None, "step": step, "check": None}
+    (run,) = point_runs(results, tmp_path)
+    assert (run.name, run.params["step"], run.tags["step_source"]) == ("script 4d", "train_step", "train.py:12")
+    assert "size" not in run.params
 
 
 def test_a_sweep_that_the_first_release_logged_gets_its_views_again(uri, experiment, log, tmp_path):

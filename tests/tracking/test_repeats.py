@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 from tracking.sweeps import (
-    artifacts_of,
     assert_one_run_per_point,
     client_for,
     contents,
@@ -21,7 +20,9 @@ from tracking.sweeps import (
 )
 
 from pipeline.tracking import Logged, TrackingError, absolute_uri, liveness, log_sweep, store
+from pipeline.tracking.links import sweep_route
 from pipeline.tracking.uris import sqlite_path
+from support.command import pipeline
 from support.records import make_finding, make_record
 
 WITH_DELETED = 3
@@ -29,6 +30,21 @@ WITH_DELETED = 3
 
 class Killed(BaseException):
     pass
+
+
+@contextlib.contextmanager
+def killed_after(writes, monkeypatch):
+    requests = itertools.count()
+
+    def dying(call, uri):
+        is_write = hasattr(call, "func") and not call.func.__name__.startswith(("get", "search"))
+        if is_write and next(requests) == writes:
+            raise Killed
+        return call()
+
+    with monkeypatch.context() as patch, contextlib.suppress(Killed):
+        patch.setattr(store, "patiently", dying)
+        yield
 
 
 def test_a_repeat_from_a_copied_folder_writes_nothing(uri, experiment, tmp_path, monkeypatch):
@@ -82,19 +98,12 @@ def test_a_kill_before_any_write_is_made_good(uri, experiment, tmp_path, monkeyp
     expected = contents(uri, log_sweep(write_sweep(tmp_path, final), tmp_path, uri, experiment))
 
     for allowed in itertools.count():
-        name, requests = f"{experiment}-{allowed}", itertools.count()
+        name = f"{experiment}-{allowed}"
         if resumed:
             log_sweep(write_sweep(tmp_path, earlier), tmp_path, uri, name)
         results = write_sweep(tmp_path, final)
 
-        def dying(call, uri, allowed=allowed, requests=requests):
-            writes = getattr(call, "func", None) and not call.func.__name__.startswith(("get", "search"))
-            if writes and next(requests) == allowed:
-                raise Killed
-            return call()
-
-        with monkeypatch.context() as patch, contextlib.suppress(Killed):
-            patch.setattr(store, "patiently", dying)
+        with killed_after(allowed, monkeypatch):
             log_sweep(results, tmp_path, uri, name)
             break
         assert contents(uri, log_sweep(results, tmp_path, uri, name)) == expected, allowed
@@ -116,24 +125,41 @@ def test_what_was_deleted_is_logged_again(uri, log, tmp_path, lost):
     assert contents(uri, log(results)) == expected
 
 
-def test_a_database_can_be_deleted_and_moved_and_have_any_path(uri, log, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    results = write_sweep(tmp_path, scaling_points())
-    expected = contents(uri, log(results))
-    home, new_home = tmp_path / "é 100%41? #a", tmp_path / "moved"
-    second = absolute_uri(None, home)
-    shutil.copytree(sqlite_path(uri).parent, home / "outputs", ignore=shutil.ignore_patterns("*-artifacts"))
-    log_sweep(results, tmp_path, second, "before")
-    sqlite_path(second).unlink()
-    assert contents(second, log_sweep(results, tmp_path, second, "Default")) == expected
-    assert not (tmp_path / "mlruns").exists()
-
-    home.rename(new_home)
-    moved = absolute_uri(None, new_home)
-    logged = log_sweep(results, tmp_path, moved, "Default")
+def test_a_database_can_be_deleted_and_have_any_path(tmp_path):
+    """As a command, since MLflow keeps a deleted file open for the life of a process."""
+    home = tmp_path / "é 100%41? #a"
+    shutil.copytree(Path(__file__).parents[1] / "stored/format-1", home / "sweep")
+    for _ in range(2):
+        (home / "runs.db").unlink(missing_ok=True)
+        assert "MLflow:" in pipeline("collect", "sweep", "tracking.uri=sqlite:///runs.db", cwd=home).stdout
+    results = json.loads((home / "sweep/results.json").read_text())
+    uri = absolute_uri("sqlite:///runs.db", home)
+    logged = log_sweep(results, home / "sweep", uri, results["sweep"]["config"]["tracking"]["experiment"])
     assert logged.runs_written == 0
-    assert artifacts_of(moved, logged.parent_run_id) == ["results.json"]
-    assert not home.exists()
+    assert {path.name for path in home.iterdir()} - {".runs.db.lock"} == {"sweep", "runs.db", "runs-artifacts"}
+
+
+@pytest.mark.parametrize("move", [shutil.move, shutil.copytree])
+def test_a_moved_database_keeps_its_runs_whole_even_through_kills(tmp_path, monkeypatch, move):
+    results = write_sweep(tmp_path, scaling_points())
+    before, after = (absolute_uri(None, tmp_path / name) for name in ("before", "after"))
+    logged = log_sweep(results, tmp_path, before, "e")
+    client_for(before).set_tag(runs_of(before, logged, "point")[0].info.run_id, "mine", "keep")
+    expected = contents(before, logged)
+    theirs = client_for(before).create_run(logged.experiment_id).info.run_id
+    move(tmp_path / "before", tmp_path / "after")
+
+    for allowed in itertools.count():
+        with killed_after(allowed, monkeypatch):
+            sweep_route(after, "e", None)
+            break
+    experiment_id = client_for(after).get_experiment_by_name("e").experiment_id
+    (parent,) = client_for(after).search_runs([experiment_id], "tags.kind = 'sweep'")
+    assert contents(after, Logged(parent.info.run_id, experiment_id, 0)) == expected
+    assert parent.info.artifact_uri.startswith((tmp_path / "after").as_uri())
+    assert [run.info.run_id for run in runs_of(after, logged)] == [theirs]
+    assert_one_run_per_point(after, log_sweep(results, tmp_path, after, "e"), results)
+    assert (tmp_path / "before").exists() == (move is shutil.copytree)
 
 
 def test_four_processes_share_a_fresh_database_quietly(tmp_path):

@@ -45,8 +45,7 @@ def mlflow_server(folder, *options, **variables):
 @pytest.fixture(scope="module")
 def port(tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
-    with connect(absolute_uri(None, folder)):  # sooner than the server creates it
-        pass
+    connect(absolute_uri(None, folder))  # sooner than the server creates it
     with mlflow_server(folder, "--uvicorn-opts", "--lifespan off") as port:
         yield port
 
@@ -106,15 +105,17 @@ def test_a_failing_server_is_given_up_on_and_caught_up_later(
     port, experiment, tmp_path, monkeypatch, first, action, cause
 ):
     results = write_sweep(tmp_path, [make_record()])
-    with monkeypatch.context() as patch, relay(port, from_first(first, action)) as address:
-        patch.setattr(liveness, "SILENCE_S", 1.5 if action == "silence" else liveness.SILENCE_S)
-        with pytest.raises(TrackingError, match=cause) as error:
-            log_sweep(results, tmp_path, f"http://me:secret@{address}", experiment)
-    assert address in str(error.value)
-    assert not any(part in str(error.value) for part in ("secret", "\n", ". "))
+    faults = [from_first(first, action)]
+    with relay(port, lambda path: faults[-1](path)) as address:
+        server = f"http://me:secret@{address}"
+        with monkeypatch.context() as patch, pytest.raises(TrackingError, match=cause) as error:
+            patch.setattr(liveness, "SILENCE_S", 1.5 if action == "silence" else liveness.SILENCE_S)
+            log_sweep(results, tmp_path, server, experiment)
+        assert address in str(error.value)
+        assert not any(part in str(error.value) for part in ("secret", "\n", ". "))
 
-    server = f"http://127.0.0.1:{port}"
-    assert_one_run_per_point(server, log_sweep(results, tmp_path, server, experiment), results)
+        faults.append(lambda path: None)
+        assert_one_run_per_point(server, log_sweep(results, tmp_path, server, experiment), results)
 
 
 def test_a_rate_limit_is_waited_out_for_as_long_as_the_server_asks(port, experiment, tmp_path, monkeypatch):

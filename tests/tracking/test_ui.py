@@ -7,11 +7,11 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from urllib.parse import urlsplit
 
 import psutil
 import pytest
+import requests
 from rich.console import Console
 from tracking.sweeps import scaling_points, write_sweep
 
@@ -28,8 +28,8 @@ PLOTTED = "() => [...document.querySelectorAll('.js-plotly-plot')].map(plot => p
 
 
 @contextlib.contextmanager
-def ui_process(folder, entry=("-m", "pipeline")):
-    command = [sys.executable, *entry, "ui", "tracking.experiment=browser"]
+def ui_process(folder):
+    command = [sys.executable, "-m", "pipeline", "ui", "tracking.experiment=browser"]
     with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
             process.link = process.stdout.readline().strip()
@@ -111,25 +111,28 @@ def test_a_laptop_shows_the_answer_and_the_links_lead_to_problems_charts_and_the
         assert not elsewhere
 
 
-def test_it_is_one_process_on_loopback_that_a_signal_ends(ui):
-    process = psutil.Process(ui.pid)
-    listening = [tuple(c.laddr) for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
+def test_only_the_link_listens_and_a_signal_ends_everything(ui):
+    processes = [psutil.Process(ui.pid), *psutil.Process(ui.pid).children(recursive=True)]
+    listening = [tuple(c.laddr) for p in processes for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
     assert listening == [("127.0.0.1", urlsplit(ui.link).port)]
-    assert process.children(recursive=True) == []
+    assert requests.get(ui.link, headers={"Host": "example.org"}).status_code == 403
     ui.send_signal(signal.SIGTERM)
     assert ui.wait() == 0
     assert (ui.stdout.read(), ui.stderr.read()) == ("Serving MLflow until Ctrl-C.\n", "")
+    assert_ended(processes[1:])
 
 
-def test_the_server_has_ended_before_python_does(tmp_path):
-    """One that is still closing then can crash the process."""
+def test_the_server_does_not_outlive_a_kill(tmp_path):
     log_sweep(write_sweep(tmp_path, [make_record()]), tmp_path, absolute_uri(None, tmp_path), "browser")
-    counting = "import sys, threading, pipeline.cli.main as m; m.main(sys.argv[1:]); print(threading.active_count())"
-    with ui_process(tmp_path, ("-c", counting)) as process:
-        process.stdout.readline()
-        time.sleep(0.2)  # into its wait
-        process.send_signal(signal.SIGTERM)
-        assert process.stdout.read() == "1\n"
+    with ui_process(tmp_path) as process:
+        children = psutil.Process(process.pid).children(recursive=True)
+    assert_ended(children)
+
+
+def assert_ended(processes):
+    assert processes
+    for process in psutil.wait_procs(processes, 5)[1]:
+        assert process.status() == psutil.STATUS_ZOMBIE
 
 
 def test_nothing_to_show_and_a_bad_port_are_usage_errors(uri, log, experiment, tmp_path):

@@ -12,7 +12,6 @@ from rich.console import Console
 
 from pipeline.errors import UsageError
 from pipeline.tracking import TrackingError
-from pipeline.tracking.library import load_mlflow
 from pipeline.tracking.links import require_database, sweep_route
 from pipeline.tracking.server import running_server
 from pipeline.tracking.uris import is_http
@@ -32,7 +31,6 @@ def serve(uri: str, experiment: str, sweep_id: str | None, port: int | None, con
             return 0
         require_database(uri)
         with contextlib.suppress(KeyboardInterrupt), _stopped_by_signals(), _listen(port) as listener:
-            load_mlflow(for_server=True)
             route = sweep_route(uri, experiment, sweep_id)
             with running_server(uri, listener) as server:
                 _say(console, f"http://{HOST}:{listener.getsockname()[1]}/{route}")

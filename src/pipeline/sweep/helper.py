@@ -1,6 +1,7 @@
-"""python -m pipeline.sweep.helper report|mlflow|sqlite|new-sqlite [LULL]: a process that makes one view of a sweep.
+"""python -m pipeline.sweep.helper report|mlflow [LOCK [DATABASE]]: a process that makes one view of a sweep.
 
-It loads its libraries, gives up the lull in which it was started, and waits for its task on standard input.
+It loads its libraries, releases the timing lock whose descriptor it was given, and waits for its task on standard
+input. Its standard output is the user's.
 """
 
 import contextlib
@@ -49,14 +50,10 @@ def _ready_to_draw() -> Callable[[Path], None]:
     return draw
 
 
-def _ready_to_log(kind: str, lull: BinaryIO | None) -> Callable[..., None]:
+def _ready_to_log(lock: BinaryIO | None, database: Path | None) -> Callable[..., None]:
     from pipeline.tracking import TrackingError, log_sweep, preload
 
-    preload(
-        sql="sqlite" in kind,
-        new_database=kind == "new-sqlite",
-        between=lambda: timing_lock.give_way(lull) if lull else None,
-    )
+    preload(database, between=lambda: timing_lock.give_way(lock) if lock else None)
 
     def log(folder: Path, uri: str, experiment: str) -> None:
         try:
@@ -68,15 +65,16 @@ def _ready_to_log(kind: str, lull: BinaryIO | None) -> Callable[..., None]:
 
 
 def _leave(status: int, last_words: str = "") -> None:
-    print(f"\n{last_words}", flush=True)
+    print(f"\n{last_words}", file=sys.stderr, flush=True)
     os._exit(status)  # tearing down these libraries takes longer than their work
 
 
 if __name__ == "__main__":
     threading.Thread(target=_listen, daemon=True).start()
     gc.disable()
-    with os.fdopen(int(sys.argv[2]), "ab") if sys.argv[2:] else contextlib.nullcontext() as lull:
-        work = _ready_to_draw() if sys.argv[1] == "report" else _ready_to_log(sys.argv[1], lull)
+    with os.fdopen(int(sys.argv[2]), "ab") if sys.argv[2:] else contextlib.nullcontext() as lock:
+        database = Path(sys.argv[3]) if sys.argv[3:] else None
+        work = _ready_to_draw() if sys.argv[1] == "report" else _ready_to_log(lock, database)
     gc.freeze()
     gc.enable()
     folder, *rest = _messages.get()

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 from typing import BinaryIO, Self
 
 from pipeline import timing_lock
@@ -44,19 +45,17 @@ class Publisher(contextlib.ExitStack):
         self._helpers: dict[str, _Helper] = {}
 
     def load_report(self) -> None:
-        self._load("report", "report")
+        self._load("report")
 
     def load_mlflow(self, uri: str) -> None:
         if uri != NO_TRACKING:
-            database = sqlite_path(uri)
-            exists = database and os.access(database, os.F_OK)
-            self._load("mlflow", "sqlite" if exists else "new-sqlite" if database else "mlflow")
+            self._load("mlflow", sqlite_path(uri))
 
-    def _load(self, view: str, kind: str) -> None:
+    def _load(self, view: str, database: Path | None = None) -> None:
         """Not now, if calls are being timed or something else is loading."""
-        if view not in self._helpers and (lull := timing_lock.lull()):
-            with lull:
-                self._helpers[view] = self.enter_context(_Helper(kind, lull))
+        if view not in self._helpers and (lock := timing_lock.try_acquire()):
+            with lock:
+                self._helpers[view] = self.enter_context(_Helper(view, lock, database))
 
     def _helper(self, view: str) -> "_Helper":
         loaded = self._helpers.pop(view, None)
@@ -85,14 +84,13 @@ class Publisher(contextlib.ExitStack):
 class _Helper:
     status: int | None = None
 
-    def __init__(self, kind: str, lull: BinaryIO | None = None) -> None:
-        passed = [lull.fileno()] if lull else []
+    def __init__(self, view: str, lock: BinaryIO | None = None, database: Path | None = None) -> None:
+        passed = [lock.fileno()] if lock else []
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (closed on exit)
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "pipeline.sweep.helper", kind, *map(str, passed)],
+            [sys.executable, "-P", "-m", "pipeline.sweep.helper", view, *map(str, passed), *filter(None, [database])],
             stdin=subprocess.PIPE,
-            stdout=self._output,
-            stderr=subprocess.STDOUT,
+            stderr=self._output,
             pass_fds=passed,
             env=os.environ | {"PYTHONIOENCODING": "utf-8:backslashreplace"},
             bufsize=0,

@@ -87,7 +87,7 @@ def _charts(family: Family, processes: int, group: str, drawn: set[str]) -> Iter
 def _by_processes(points: Sequence[Record]) -> Iterator[tuple[Family, int]]:
     """The largest first. Process counts are parted where a device count has several, and are else given as 0."""
     parted = Grid(points).processes_vary
-    for family in sorted(families(points), key=lambda family: -family.size):
+    for family in sorted(families(points), key=lambda family: -(family.size or 0)):
         for processes, members in sorted(grouped(family.members, lambda r: r["processes"] * parted).items()):
             if members[0]["devices"] < members[-1]["devices"]:
                 yield replace(family, members=members), processes
@@ -96,12 +96,13 @@ def _by_processes(points: Sequence[Record]) -> Iterator[tuple[Family, int]]:
 def _suffix(family: Family) -> str:
     # MLflow allows few characters in a metric's name.
     workload = re.sub(r"[^\w-]", "_", fitted(family.workload, 40))
-    return f"{workload} {short_size(family.size)}" + (" per device" if family.mode == "weak" else "")
+    size = f" {short_size(family.size)}" if family.size else ""
+    return workload + size + (" per device" if family.mode == "weak" else "")
 
 
 def _params(record: Record, processes: int) -> dict[str, str]:
     axes = Axes.of(record).flat(Role.PROBLEM | Role.CONTENDER)
-    del axes["size"]
+    axes.pop("size", None)
     return as_params(axes | ({"processes": processes} if processes else {}))
 
 

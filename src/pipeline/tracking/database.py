@@ -1,14 +1,22 @@
-"""A SQLite tracking database, and the artifacts beside it."""
+"""A SQLite tracking database, and the artifacts beside it. Call `load_mlflow` first."""
 
 import contextlib
+import functools
 import sqlite3
+import uuid
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from typing import TYPE_CHECKING
+from urllib.parse import quote
 
 from filelock import FileLock
 
 from pipeline.results.files import write_atomically
-from pipeline.tracking import internals
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+DEFAULT_EXPERIMENT = "0"
+MADE_BY_US = "mlflow.shardsweep.database"  # a tag of the default experiment
 
 
 def artifact_root(database: Path) -> Path:
@@ -19,30 +27,41 @@ def exists(database: Path) -> bool:
     return database.exists() and database.stat().st_size > 0
 
 
+def lock(database: Path) -> FileLock:
+    """Held by whoever creates or migrates it."""
+    return FileLock(database.with_name(f".{database.name}.lock"))
+
+
 def create_if_missing(database: Path) -> None:
     """Appears whole or not at all: MLflow's own migration breaks when it is killed or run twice at once."""
     if exists(database):
         return
     database.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(database.with_name(f".{database.name}.lock")):
+    content = empty_database()
+    with lock(database):
         if exists(database):
             return
         # SQLite would replay a deleted database's journal into the new one.
         for suffix in ("-journal", "-wal", "-shm"):
             database.with_name(database.name + suffix).unlink(missing_ok=True)
-        write_atomically(database, internals.empty_database(artifact_root(database)))
+        write_atomically(database, content)
 
 
-def follow_move(database: Path) -> None:
-    """Points MLflow at its artifacts after `outputs/` was moved or copied."""
-    root = artifact_root(database)
-    new = root.as_uri()
-    with contextlib.closing(sqlite3.connect(database, timeout=20)) as connection, connection:
-        for old in internals.artifact_locations(connection):
-            former = Path(unquote(urlsplit(old or "").path))
-            if old == new or former.name != root.name or not old.startswith("file:"):
-                continue
-            # Leave alone a second name for the same folder, and artifacts that did not come along.
-            if former.exists() and (not root.exists() or root.samefile(former)):
-                continue
-            internals.relocate_artifacts(connection, old, new)
+@functools.cache
+def empty_database() -> bytes:
+    """Made in memory, so that it can be made ahead and leaves nothing behind if it is not needed."""
+    from mlflow import MlflowClient
+
+    name = f"file:{uuid.uuid4().hex}?mode=memory&cache=shared"
+    with contextlib.closing(sqlite3.connect(name, uri=True)) as memory:
+        MlflowClient(f"sqlite:///{name}&uri=true").set_experiment_tag(DEFAULT_EXPERIMENT, MADE_BY_US, "true")
+        return memory.serialize()
+
+
+def reader(database: Path) -> "MlflowClient":
+    """A client that cannot write. Raises unless the schema is this MLflow's, where any other client may migrate it."""
+    from mlflow import MlflowClient
+
+    # SQLAlchemy and SQLite each undo one escaping. MLflow remembers every URI that it has opened, so this one is new.
+    path = quote(quote(bytes(database), safe=""))
+    return MlflowClient(f"sqlite:///file:{path}?mode=ro&uri=true&timeout=60&opening={uuid.uuid4().hex}")

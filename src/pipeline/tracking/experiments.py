@@ -1,15 +1,44 @@
 """The experiment that sweeps are logged to."""
 
-from pipeline.tracking.database import artifact_root
+from typing import TYPE_CHECKING
+
+from pipeline.tracking import database, moving
 from pipeline.tracking.errors import TrackingError
 from pipeline.tracking.runs import KIND
-from pipeline.tracking.store import Store
+from pipeline.tracking.store import Store, as_tracking_error
 from pipeline.tracking.uris import sqlite_path
 from pipeline.tracking.writer import SUPERSEDED
+
+if TYPE_CHECKING:
+    from mlflow.entities import Experiment
+
+
+def find_experiment(store: Store, name: str) -> "Experiment | None":
+    """With its artifacts in reach, if the database was moved."""
+    path = sqlite_path(store.uri)
+    if path and (_left_behind(store, name) or moving.waiting(store, name)):
+        with as_tracking_error(store.uri), database.lock(path):
+            if experiment := _left_behind(store, name):
+                if experiment.lifecycle_stage != "active":
+                    _restore(store, experiment.experiment_id)
+                moving.set_aside(store, experiment)
+            for old in moving.waiting(store, name):
+                moving.carry_over(store, old, _activate(store, name))
+    return store.experiment(name)
 
 
 def open_experiment(store: Store, name: str) -> str:
     """Its id. It is created if it is missing, and restored if it was deleted, since its name stays taken."""
+    find_experiment(store, name)
+    return _activate(store, name)
+
+
+def _left_behind(store: Store, name: str) -> "Experiment | None":
+    experiment = store.experiment(name)
+    return experiment if experiment and moving.is_left_behind(store, experiment) else None
+
+
+def _activate(store: Store, name: str) -> str:
     experiment = store.experiment(name)
     if experiment is not None and experiment.lifecycle_stage == "active":
         return str(experiment.experiment_id)
@@ -23,8 +52,8 @@ def open_experiment(store: Store, name: str) -> str:
 
 
 def _create(store: Store, name: str) -> str:
-    database = sqlite_path(store.uri)
-    location = artifact_root(database).as_uri() if database else None
+    path = sqlite_path(store.uri)
+    location = database.artifact_root(path).as_uri() if path else None
     tags = {"mlflow.experimentKind": "custom_model_development"}  # or the UI asks
     return store.call(store.client.create_experiment, name, location, tags)
 

@@ -1,7 +1,9 @@
 """Telling a slow store from a dead one: while a call takes long, ask the store something cheap."""
 
 import contextlib
+import email.utils
 import os
+import socket
 import sqlite3
 import threading
 import time
@@ -9,6 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
+from urllib.parse import urlsplit
 
 from pipeline.tracking.errors import TrackingError
 from pipeline.tracking.uris import is_database_server, is_http, shown, sqlite_path
@@ -20,6 +23,7 @@ T = TypeVar("T")
 
 SILENCE_S = 8.0
 _PROBE_EVERY_S = 0.25
+_USUAL_PORTS = {"postgresql": 5432, "mysql": 3306}
 
 
 def patiently(call: Callable[[], T], uri: str) -> T:
@@ -45,23 +49,31 @@ def is_alive(uri: str) -> bool:
     if path := sqlite_path(uri):
         return _file_is_usable(path)
     if is_database_server(uri):
-        import sqlalchemy
-
-        sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool).connect().close()
+        _reach_database_server(uri)
     return True
 
 
 def pause_for_limit(uri: str, least: float) -> float | None:
     """What Retry-After asks; None if the login is refused. MLflow drops status and headers, so this asks again."""
-    from urllib3.exceptions import InvalidHeader
-    from urllib3.util import Retry
-
     try:
         answer = _probe(uri)
-        asked = Retry().parse_retry_after(answer.headers.get("Retry-After", "0"))
-    except (OSError, InvalidHeader):
+        asked = _seconds(answer.headers.get("Retry-After", "0"))
+    except (OSError, ValueError):
         return least
     return None if answer.status_code in (401, 403) else max(least, asked)
+
+
+def _seconds(retry_after: str) -> float:
+    if retry_after.strip().isdecimal():
+        return int(retry_after)
+    return email.utils.parsedate_to_datetime(retry_after).timestamp() - time.time()
+
+
+def _reach_database_server(uri: str) -> None:
+    parts = urlsplit(uri)
+    port = parts.port or _USUAL_PORTS.get(parts.scheme.partition("+")[0])
+    if parts.hostname and port and not parts.query:  # options can name another address, which only the driver knows
+        socket.create_connection((parts.hostname, port), 2 * SILENCE_S).close()
 
 
 def _server_answers(uri: str) -> bool:

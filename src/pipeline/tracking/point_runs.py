@@ -61,7 +61,7 @@ def problem_of(record: Record) -> str | None:
 
 def _in_table_order(points: Sequence[Record]) -> list[Record]:
     """Rivals are neighbours, and the largest case comes first, since the UI loads only 100 runs."""
-    ordered = sorted(points, key=lambda point: (-point["size"], -point["devices"], point["processes"]))
+    ordered = sorted(points, key=lambda point: (-(point["size"] or 0), -point["devices"], point["processes"]))
     return [point for rivals in contests(ordered) for point in sorted(rivals, key=lambda p: (not usable(p), cost(p)))]
 
 
@@ -72,13 +72,18 @@ def _name(record: Record, varied: list[str]) -> Iterator[str]:
         yield state.upper()
     yield from short_settings(record, Role.CONTENDER, varied)
     yield f"{record['devices']}d" + (f"/{record['processes']}p" if record["processes"] > 1 else "")
-    yield short_size(record["size"])
-    yield from short_settings(record, Role.PROBLEM, varied)[2:]  # after the workload and the size
+    if record["size"] is not None:
+        yield short_size(record["size"])
+    yield from short_settings(record, Role.PROBLEM, varied)[1 if record["size"] is None else 2 :]  # the params
 
 
 def _params(record: Record) -> dict[str, str]:
     axes, families = Axes.of(record).flat(), cells.family_axes(record)
     plain = {name: value for name, value in axes.items() if name not in families}
+    if record["size"] is None:
+        plain.pop("size", None)
+    if step := record["step"]:
+        plain["step"] = step["name"]
     return as_params(plain | {"nodes": record["nodes"], "scaling": record["scaling"]} | families)
 
 
@@ -141,6 +146,7 @@ def _tags(record: Record, standing: Standing | None) -> dict[str, str]:
         **{f"finding.{code}": "true" for code in (unintended or "").split()},
         "precision": check and check["precision"],
         "checked_at_size": str(check["size"]) if check and check["size"] != record["size"] else None,
+        "step_source": record["step"] and record["step"]["source"],
         "platform": record["platform"],
         "device_kind": environment["device_kind"] if environment else None,
         "virtual_devices": "true" if environment and environment["virtual_devices"] else None,

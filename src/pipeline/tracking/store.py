@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
-from pipeline.tracking import database, internals
+from pipeline.tracking import database, migration
 from pipeline.tracking.errors import TrackingError, explained, may_be_rate_limit, may_pass
-from pipeline.tracking.library import collector_paused, load_mlflow
+from pipeline.tracking.library import load_mlflow
 from pipeline.tracking.liveness import is_alive, patiently, pause_for_limit
-from pipeline.tracking.uris import is_http, sqlite_path
+from pipeline.tracking.uris import is_database_server, is_http, sqlite_path
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -66,34 +66,32 @@ class Store:
         return self.call(self.client.get_experiment_by_name, name)
 
 
-@contextlib.contextmanager
-def connect(uri: str) -> Iterator[Store]:
-    with as_tracking_error(uri), collector_paused():
+def connect(uri: str) -> Store:
+    with as_tracking_error(uri):
         path = sqlite_path(uri)
-        client = _file_client(path, uri) if path else _remote_client(uri)
-    internals.close_connections(client)
-    try:
-        yield Store(uri, client)
-    finally:
-        internals.close_connections(client)
+        return Store(uri, _file_client(path, uri) if path else _remote_client(uri))
 
 
-def preload(*, sql: bool, new_database: bool, between: Callable[[], None]) -> None:
-    """The slow steps of `connect`, which touch no store. What fails here fails there again, and is explained."""
+def preload(path: Path | None, between: Callable[[], None]) -> None:
+    """The slow steps of `connect`, which write nothing. What fails here fails there again, and is explained."""
     with contextlib.suppress(Exception):
         load_mlflow()
-        for step in [internals.load_sql_store] * sql + [internals.empty_tables] * new_database:
+        if path:
             between()
-            step()
+            if database.exists(path):
+                database.reader(path)
+            else:
+                database.empty_database()
 
 
 def _file_client(path: Path, uri: str) -> "MlflowClient":
     load_mlflow()
     from mlflow import MlflowClient
 
-    internals.load_sql_store()
     database.create_if_missing(path)
-    patiently(lambda: database.follow_move(path), uri)
+    is_alive(uri)  # rolls back what a killed writer left, which a reader cannot, and raises for any other file
+    if not patiently(lambda: migration.is_current(path), uri):
+        migration.migrate(path)
     return patiently(lambda: MlflowClient(uri), uri)
 
 
@@ -103,6 +101,8 @@ def _remote_client(uri: str) -> "MlflowClient":
         from mlflow import MlflowClient
 
         is_alive(uri)  # so that a silence which began during the import is counted from its start
+        if is_database_server(uri):
+            migration.refuse_to_migrate_server(uri)
         return MlflowClient(uri)
 
     patiently(lambda: is_alive(uri), uri)  # a dead server need not cost the import

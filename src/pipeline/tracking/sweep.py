@@ -34,12 +34,14 @@ def log_sweep(
     """Makes MLflow hold exactly this sweep's runs. `views_ready` must block until the report and plots are written."""
     points, curves = list(point_runs(results, folder)), scaling_curves(results)
     outline = outline_of(results, points, curves)
-    with _alone(uri, experiment, outline.sweep_id), connect(uri) as store:
+    with _alone(uri, experiment, outline.sweep_id):
+        store = connect(uri)
         experiment_id = open_experiment(store, experiment)
         writer = RunWriter(store, experiment_id, outline.sweep_id, outline.created_ms)
         parent = parent_run(results, outline, uri)
         parent_id = writer.reserve(parent)
-        writer.write_all([replace(run, tags=run.tags | {PARENT: parent_id}) for run in (*points, *curves.runs)])
+        for run in (*points, *curves.runs):
+            writer.write(replace(run, tags=run.tags | {PARENT: parent_id}))
         if writer.runs_written or not writer.was_complete(parent):
             save_views(store, experiment_id, outline)
 

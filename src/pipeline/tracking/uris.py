@@ -46,6 +46,13 @@ def sqlite_uri(path: Path) -> str:
     return "sqlite:///" + re.sub(r"[%?\n\r\t]|\s$", lambda match: quote(match[0]), str(path))
 
 
+def local_path(artifact_uri: str) -> Path | None:
+    """None unless the artifacts are files of this machine."""
+    if artifact_uri.startswith("file:"):
+        return Path(unquote(urlsplit(artifact_uri).path, errors="surrogateescape"))
+    return Path(artifact_uri) if artifact_uri.startswith("/") else None
+
+
 def _sqlite_options(uri: str) -> str:
     found = _SQLITE_OPTIONS.search(uri)
     return found[0] if found else ""

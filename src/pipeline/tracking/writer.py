@@ -10,24 +10,19 @@ import hashlib
 import json
 import shutil
 import tempfile
-import uuid
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
-from urllib.parse import unquote, urlsplit
 
-from pipeline.tracking import internals
 from pipeline.tracking.runs import CONTENT, KEY, KIND, SWEEP, WantedRun, fingerprint, fitted, of_sweep
 from pipeline.tracking.store import Store, as_tracking_error
-from pipeline.tracking.uris import sqlite_path
+from pipeline.tracking.uris import local_path
 
 if TYPE_CHECKING:
     from mlflow.entities import Run
 
 SUPERSEDED = "superseded"
-_RUNS_AT_ONCE = 250
 _WRITTEN = "mlflow.shardsweep.written"
 _LONGEST_NAME, _LONGEST_PARAM, _LONGEST_TAG = 250, 6000, 8000
 
@@ -62,28 +57,6 @@ class RunWriter:
         """Whether an earlier call got as far as finishing this run."""
         found = self._claimed[reserved.key]
         return bool(found.content) and found.status != "RUNNING"
-
-    def write_all(self, runs: Sequence[WantedRun]) -> None:
-        """New runs go straight into a database on this machine, many at a time and each whole or not at all."""
-        location = self._store.call(self._client.get_experiment, self._experiment_id).artifact_location
-        local = sqlite_path(self._store.uri) and location.startswith("file:")
-        new = [self._fit(run) for run in runs if local and run.key not in self._unclaimed]
-        inserted = {run.key for run in new}
-        for start in range(0, len(new), _RUNS_AT_ONCE):
-            batch = [self._staged(run, location) for run in new[start : start + _RUNS_AT_ONCE]]
-            self._store.call(internals.insert_runs, self._client, self._experiment_id, self._created_ms, batch)
-            self._kept.update(run_id for run_id, _, _ in batch)
-            self.runs_written += len(batch)
-        for run in runs:
-            if run.key not in inserted:
-                self.write(run)
-
-    def _staged(self, run: WantedRun, location: str) -> tuple[str, str, WantedRun]:
-        run_id = uuid.uuid4().hex
-        artifact_uri = f"{location.rstrip('/')}/{run_id}/artifacts"
-        with as_tracking_error(self._store.uri):
-            _copy_artifacts(run, _local_path(artifact_uri))
-        return run_id, artifact_uri, replace(run, tags=_first_tags(run, self._content(run)))
 
     def write(self, run: WantedRun) -> bool:
         """Whether there was anything to write."""
@@ -177,9 +150,13 @@ class RunWriter:
     def _upload(self, found: _Found, run: WantedRun) -> None:
         if not run.artifacts:
             return
-        with as_tracking_error(self._store.uri), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as staging:
-            _copy_artifacts(run, Path(staging))
-            self._store.call(internals.upload, Path(staging), found.artifact_uri, self._store.uri)
+        with as_tracking_error(self._store.uri):
+            if folder := local_path(found.artifact_uri):  # the client would fetch the run again, and copy twice
+                _copy_artifacts(run, folder)
+                return
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as staging:
+                _copy_artifacts(run, Path(staging))
+                self._store.call(self._client.log_artifacts, found.run_id, staging)
 
     def _retire(self, found: _Found) -> None:
         """MLflow only hides a deleted run, so it must not pass for a point, or for running, where it is shown."""
@@ -206,10 +183,6 @@ def _copy_artifacts(run: WantedRun, folder: Path) -> None:
             shutil.copyfile(source, folder / name)
         else:
             (folder / name).write_bytes(source)
-
-
-def _local_path(uri: str) -> Path:
-    return Path(unquote(urlsplit(uri).path))
 
 
 def _found(run: "Run") -> _Found:
@@ -249,6 +222,5 @@ def _can_become(found: _Found, run: WantedRun) -> bool:
 
 def _lost_artifacts(found: _Found, run: WantedRun) -> bool:
     """Known only where they are local files. Asking a server would cost a request for every run."""
-    if not found.artifact_uri.startswith("file:"):
-        return False
-    return not all((_local_path(found.artifact_uri) / name).exists() for name in run.artifacts)
+    folder = local_path(found.artifact_uri)
+    return folder is not None and not all((folder / name).exists() for name in run.artifacts)
