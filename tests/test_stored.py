@@ -3,15 +3,21 @@
 They are as that release wrote them, less the report and submitit's pickles, and with neutral paths and host names.
 """
 
+import csv
 import json
 import shutil
 from pathlib import Path
 
 import pytest
 
+from pipeline.findings import findings
+from pipeline.results.folder import SweepFolder, read_results
+from pipeline.results.records import FORMAT
+from pipeline.results.validation import DamagedError, valid_record
+from pipeline.sweep.results import assemble
 from support.command import pipeline
 
-STORED = sorted((Path(__file__).parent / "stored").glob("format-?"))
+STORED = sorted((Path(__file__).parent / "stored").glob("format-*"))
 
 
 @pytest.fixture(params=STORED, ids=lambda path: path.name)
@@ -27,26 +33,83 @@ def measured(folder):
 
 
 def without_additions(new, old):
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        return list(map(without_additions, new, old))
     return {key: without_additions(new[key], old[key]) for key in old} if isinstance(old, dict) else new
 
 
+def exit_status(folder):
+    return int(any(point["status"] in ("wrong", "failed") for point in measured(folder)))
+
+
+def quoted_lines(folder):
+    return {f["source_text"] for point in read_results(folder / "results.json")["points"] for f in point["findings"]}
+
+
+def columns(folder):
+    return set(next(csv.reader((folder / "results.csv").read_text("utf-8-sig").splitlines())))
+
+
 def test_collect_rebuilds_every_point_and_logs_it(stored, tmp_path):
-    (tmp_path / "copy" / "results.json").unlink()
+    copy = tmp_path / "copy"
+    (copy / "results.json").unlink()
     ran = pipeline("collect", "copy", "tracking.uri=sqlite:///runs.db", cwd=tmp_path)
-    assert (ran.status, "MLflow:" in ran.stdout) == (1, True), ran  # it holds a wrong point and a failed one
-    for old, new in zip(measured(stored), measured(tmp_path / "copy"), strict=True):
-        assert without_additions(new, old) == old
-    assert "return jnp.cumsum(rows, axis=0)" in (tmp_path / "copy" / "report.html").read_text()
+    assert (ran.status, "MLflow:" in ran.stdout) == (exit_status(stored), True), ran
+    assert without_additions(measured(copy), measured(stored)) == measured(stored)
+    assert (json.loads((copy / "results.json").read_text())["format"], columns(stored) - columns(copy)) == (
+        FORMAT,
+        set(),
+    )
+    assert quoted_lines(copy) == quoted_lines(stored)
+    for old, new in ((stored, "copy"), ("copy", stored / "results.json")):
+        compared = pipeline("compare", old, new, "fail_on=full_gather", cwd=tmp_path)
+        assert (compared.status, f"Compared {len(measured(stored))} points" in compared.stdout) == (0, True), compared
 
 
 @pytest.mark.parametrize("verb", ["status", "resume"])
 def test_a_verb_shows_it_and_runs_nothing_again(verb, stored, tmp_path):
     ran = pipeline(verb, "copy", cwd=tmp_path)
-    assert ran.status == 1
-    assert "6 points: 3 ok, 1 wrong, 1 skipped and 1 failed" in ran.stdout
+    assert (ran.status, f"{len(measured(stored))} points: " in ran.stdout) == (exit_status(stored), True), ran
     assert len(list((tmp_path / "copy" / "jobs").glob("*/*"))) == len(list((stored / "jobs").glob("*/*")))
 
 
-def test_it_compares_with_itself(stored, tmp_path):
-    ran = pipeline("compare", stored, "copy", cwd=tmp_path)
-    assert (ran.status, "Compared 6 points" in ran.stdout) == (0, True), ran
+@pytest.mark.parametrize("name", ["format-1", "format-1-sweep"])
+def test_an_unfinished_one_resumes_and_compares_with_what_it_was(name, tmp_path):
+    stored = STORED[0].with_name(name)
+    copy, before = shutil.copytree(stored, tmp_path / "copy"), measured(stored)
+    again = next(point["id"] for point in before if point["strategy"] == "jit")
+    (copy / "points" / f"{again}.json").unlink()
+    assert [p["id"] for p in assemble(SweepFolder(copy))["points"] if p["status"] == "pending"] == [again]
+    ran = pipeline("resume", "copy", cwd=tmp_path)
+    for old, new in zip(before, measured(copy), strict=True):
+        assert (new["id"], new["status"]) == (old["id"], old["status"]), ran
+        assert (new["time"] == old["time"]) == (old["id"] != again)
+        assert {code for code, _ in old["findings"]} <= {code for code, _ in new["findings"]}
+    assert f"Compared {len(before)} points" in pipeline("compare", stored, "copy", cwd=tmp_path).stdout
+
+
+def earliest_record():
+    return json.loads((STORED[0] / "points/rows-jit-d2-p1-n64.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("changes", "codes"),
+    [
+        ({}, ["full_gather"]),
+        ({"kind": "all-reduce"}, ["full_gather"]),
+        ({"kind": "collective-permute", "in_loop": True, "executions": 8}, ["collective_in_loop"]),
+        ({"result_bytes": 4}, []),
+    ],
+)
+def test_a_record_without_uses_keeps_its_findings(changes, codes):
+    content = earliest_record()
+    content["collectives"] = [content["collectives"][0] | {"result_shapes": [content["inputs"][0]["shape"]]} | changes]
+    record = valid_record(content)
+    assert [f["code"] for f in findings(record, lambda _: None) if f["code"] != "no_memory_saving"] == codes
+    assert valid_record(json.loads(json.dumps(record))) == record
+
+
+@pytest.mark.parametrize("damage", [{"inputs": 3}, {"memory": None}, {"memory": {}}, {"collectives": [{}]}])
+def test_damage_is_not_taken_for_age(damage):
+    with pytest.raises(DamagedError):
+        valid_record(earliest_record() | damage)

@@ -71,6 +71,10 @@ def test_a_whole_record():
             "alone": True,
             "sent_bytes": 32,
             "source": "model.py:20",
+            "pattern": None,
+            "use": None,
+            "part_of_input": None,
+            "rebuilds_axis": False,
         }
     ]
 

@@ -5,7 +5,8 @@ import random
 import re
 
 from pipeline.analysis.statistics import median_interval
-from pipeline.results.records import FORMAT, completed
+from pipeline.results.migration import ADDED, upgraded_record
+from pipeline.results.records import FORMAT
 
 VERSIONS = {"python": "3.11.9", "jax": "0.10.2", "jaxlib": "0.10.2", "shardsweep": "0.1.0"}
 
@@ -41,6 +42,7 @@ def make_leaf(path="rows", shape=(1024, 64), spec=("x", None), mesh=None):
         "bytes": 4 * math.prod(shape),
         "spec": list(spec),
         "shard_shape": [-(-length // count) for length, count in zip(shape, parts, strict=True)],
+        **ADDED["inputs"],
     }
 
 
@@ -56,6 +58,7 @@ def make_collective(**overrides):
         "alone": False,
         "sent_bytes": 12,
         "source": "loss.py:21",
+        **ADDED["collectives"],
     } | overrides
 
 
@@ -66,6 +69,7 @@ def make_finding(**overrides):
         "source": "loss.py:18",
         "source_text": "return x.at[start:stop].set(values)",
         "expected": False,
+        **ADDED["findings"],
     } | overrides
 
 
@@ -109,7 +113,7 @@ def make_record(*, seconds=1e-3, noise=0.01, blocks=10, **overrides):
         overrides["environment"] = environment | overrides["environment"]
     inputs = [make_leaf("rows", (size, 64), ("x", None), mesh), make_leaf("weights", (64,), (), mesh)]
     collectives = [make_collective(group_size=devices)] if devices > 1 else []
-    return completed(
+    return upgraded_record(
         {
             "id": name,
             **axes,
@@ -166,7 +170,9 @@ def make_results(points, **overrides):
     """Results around `points`. Overrides are fields of `sweep`; `config` may be partial."""
     points = list(points)
     planned = any(point["status"] == "planned" for point in points)
-    config = {"min_difference": 0.05, "target": "cpu", "fail_on": []} | overrides.pop("config", {})
+    config = {"min_difference": 0.05, "target": {"name": "cpu", "measured": None}, "fail_on": []} | overrides.pop(
+        "config", {}
+    )
     sweep = {
         "id": "20260101-120000-abcd",
         "name": "example",

@@ -6,8 +6,6 @@ from typing import TypeVar
 from pipeline.results.axes import PLAIN_AXES, Axes, Role, Value, spelt
 from pipeline.results.records import Record, Results, Time
 
-DEFAULT_MIN_DIFFERENCE = 0.05
-
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 
@@ -158,5 +156,4 @@ def different_operations(records: Sequence[Record]) -> bool:
 
 
 def min_difference(results: Results) -> float:
-    configured = results["sweep"]["config"].get("min_difference")
-    return DEFAULT_MIN_DIFFERENCE if configured is None else float(configured)
+    return float(results["sweep"]["config"]["min_difference"])

@@ -14,7 +14,7 @@ def traffic_by_line(
     if record["collectives"] is None:
         return None
     sending = [c for c in record["collectives"] if c["executions"] != 0 and c["group_size"] != 1]
-    alike = grouped(sending, lambda c: (c["source"], c["kind"], str(c["mesh_axes"]), c.get("pattern"), code_of(c)))
+    alike = grouped(sending, lambda c: (c["source"], c["kind"], str(c["mesh_axes"]), c["pattern"], code_of(c)))
     rows = [_row(collectives, code_of(collectives[0])) for collectives in alike.values()]
     total = sum(row["sent_bytes"] or 0 for row in rows)
     for row in rows:
@@ -38,6 +38,6 @@ def _row(collectives: list[Collective], finding: str | None) -> Traffic:
         count=sum(c["executions"] or 0 for c in collectives) if counted else None,
         sent_bytes=sum((c["sent_bytes"] or 0) * (c["executions"] or 0) for c in collectives) if sized else None,
         share=None,
-        pattern=first.get("pattern"),
+        pattern=first["pattern"],
         finding=finding,
     )

@@ -1,6 +1,7 @@
 """Hydra's own `--info` and tab completion."""
 
 import contextlib
+import io
 import os
 import re
 import shlex
@@ -9,6 +10,7 @@ from pipeline.cli.arguments import VERBS, Arguments, parse_arguments
 from pipeline.config import catalogue, source
 from pipeline.config.compose import read_words
 from pipeline.errors import UsageError
+from pipeline.privacy import Secrets
 
 # Hydra's script serves only `python app.py`, and is kept for that if it was loaded.
 _INSTALL = """\
@@ -28,7 +30,12 @@ def show_info(arguments: Arguments) -> int:
     """For the first of the sweeps and files, where several are given."""
     words = read_words(arguments.overrides, arguments.config_dirs, arguments.config_name)
     with source.errors_as_sentences(), contextlib.closing(words.requests()) as requests:
-        next(requests).show_info(arguments.info)
+        request = next(requests)
+        composition = request.compose()  # first, so that a mistake is one sentence
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            request.show_info(arguments.info)
+    typed = {"command": arguments.overrides}
+    print(Secrets(composition.content, typed).scrubbed(printed.getvalue()), end="")
     return 0
 
 

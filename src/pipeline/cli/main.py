@@ -34,7 +34,9 @@ def main(argv: Sequence[str]) -> int:
         status: int = getattr(module, f"verb_{arguments.verb}")(arguments)
         return status
     except UsageError as error:
-        return _complain(str(error), 2)
+        from pipeline.privacy import Secrets
+
+        return _complain(Secrets({"command": argv}).scrubbed(str(error)), 2)
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE

@@ -1,6 +1,7 @@
 """The verbs that work on sweep folders: status, resume, cancel, collect, compare and ui."""
 
 import contextlib
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -47,7 +48,7 @@ def verb_resume(arguments: Arguments) -> int:
     changes = [override for override in arguments.overrides if override.lstrip("+~").lower().startswith("cluster.")]
     arguments.overrides = [override for override in arguments.overrides if override not in changes]
     options = _options(arguments, ("detach", *_TRACKING_KEYS))
-    folder, tracking = _one_folder(arguments), _tracking(options)
+    folder, tracking = _tightened(arguments), _tracking(options)
     detach = schema.read_value("detach", options.get("detach", False), schema.flag)
     if changes and (cluster := amended(folder, changes)) != folder.manifest.config.cluster:
         driving.change_cluster(folder, cluster, say)
@@ -60,7 +61,7 @@ def verb_resume(arguments: Arguments) -> int:
 
 def verb_cancel(arguments: Arguments) -> int:
     tracking = _tracking(_options(arguments, _TRACKING_KEYS))
-    folder = _one_folder(arguments)
+    folder = _tightened(arguments)
     supervisor = Supervisor(folder, say)
     were_live = driving.cancel(folder, supervisor)
     gone = [progress for progress in were_live if progress.state is None]
@@ -76,7 +77,7 @@ def verb_cancel(arguments: Arguments) -> int:
 
 def verb_collect(arguments: Arguments) -> int:
     options = _options(arguments, ("fail_on", *_TRACKING_KEYS))
-    folder, tracking = _one_folder(arguments), _tracking(options)
+    folder, tracking = _tightened(arguments), _tracking(options)
     fail_on = schema.read_value("fail_on", options["fail_on"], finding_codes) if "fail_on" in options else None
     _caught_up(folder)
     return finish.conclude(folder, tracking, fail_on)
@@ -119,7 +120,8 @@ def _options(arguments: Arguments, known: Sequence[str]) -> dict[str, str]:
 
 
 def _tracking(options: dict[str, str]) -> TrackingChoice:
-    uri = schema.read_value("tracking.uri", options.get("tracking.uri"), schema.optional(tracking_uri))
+    given = options.get("tracking.uri", os.environ.pop(driving.URI_VARIABLE, None))
+    uri = schema.read_value("tracking.uri", given, schema.optional(tracking_uri))
     uri = uri if uri in (None, NO_TRACKING) else absolute_uri(uri, Path.cwd())
     return TrackingChoice(uri, options.get("tracking.experiment"))
 
@@ -130,6 +132,15 @@ def _one_folder(arguments: Arguments) -> SweepFolder:
             f"{arguments.verb} needs one sweep folder, as in `python -m pipeline {arguments.verb} outputs/NAME`."
         )
     return SweepFolder(arguments.folders[0])
+
+
+def _tightened(arguments: Arguments) -> SweepFolder:
+    folder = _one_folder(arguments)
+    try:
+        folder.tighten()
+    except OSError as error:
+        say(f"Cannot hide the secrets in {error.filename or folder.path}: {error.strerror or error}.", "yellow")
+    return folder
 
 
 def _caught_up(folder: SweepFolder) -> Supervisor:

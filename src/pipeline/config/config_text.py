@@ -9,6 +9,7 @@ import yaml
 
 from pipeline.config import catalogue, keys, parameters
 from pipeline.config.sections import Config
+from pipeline.privacy import Secrets
 
 _NO_BREAK = "\N{NO-BREAK SPACE}"  # in a file it is read as a space, unless it is escaped
 
@@ -53,6 +54,7 @@ def as_sweep_file(content: Mapping[str, object], *, ascii_only: bool = False) ->
 
 def config_text(config: Config, *, ascii_only: bool = False) -> str:
     content = dataclasses.asdict(config)
+    content = Secrets(content).public_config(literal_config(content))
     grids = [_shortened(grid) for grid in content.pop("grids")]
     common = {key: value for key, value in grids[0].items() if all(grid[key] == value for grid in grids)}
     if len(grids) > 1:
@@ -60,7 +62,7 @@ def config_text(config: Config, *, ascii_only: bool = False) -> str:
     if config.cluster.kind == "local":
         content["cluster"] = {key: content["cluster"][key] for key in keys.LOCAL_KEYS}
     content["target"] = {key: value for key, value in content["target"].items() if value is not None}
-    return as_sweep_file(literal_config(common | content), ascii_only=ascii_only)
+    return as_sweep_file(common | content, ascii_only=ascii_only)
 
 
 def _shortened(grid: dict[str, Any]) -> dict[str, Any]:

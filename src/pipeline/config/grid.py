@@ -238,6 +238,7 @@ def _points(grid: Grid, workloads: Mapping[str, WorkloadInfo], machines: Machine
                         script=script,
                         asked_mesh=mesh,
                         env=env,
+                        variables=env,
                         scaling="weak" if grid.scaling == "weak" else "strong",
                         samples=grid.timing.samples,
                         budget_s=grid.timing.budget_s,

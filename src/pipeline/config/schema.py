@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from pipeline.config.syntax import as_typed, split_items, split_words
 from pipeline.errors import UsageError
+from pipeline.privacy import Secrets
 from pipeline.wording import suggestion
 
 T = TypeVar("T")
@@ -44,7 +45,7 @@ def read_value(name: str, value: Any, read: Reader[T], where: str = "") -> T:
         return read(value)
     except (ValueError, RecursionError) as error:
         problem = str(error) if isinstance(error, ValueError) else "is nested too deeply"
-        shown = as_typed(value)
+        shown = as_typed(Secrets(inherited=False).public(value, name))
         shown = shown if len(shown) <= _LONGEST_SHOWN else shown[:_LONGEST_SHOWN] + "..."
         raise UsageError(f"{name}={shown}{where} {problem}{'' if problem.endswith(('.', '?')) else '.'}") from None
 

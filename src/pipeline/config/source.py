@@ -112,7 +112,6 @@ class Request:
         return Composition(content, stack, choices, packages, self.rewriter.taken_back)
 
     def show_info(self, what: str) -> None:
-        self.compose()  # so that a mistake is one sentence
         _hydra().show_info(what, ROOT, self.overrides)
 
     def completions(self, word: str) -> list[str]:

@@ -75,7 +75,7 @@ def whole_outputs(record: Record) -> list[ArrayInfo]:
     """Those that could be split."""
     collectives = record["collectives"] or []
     sums = [shape for c in collectives if c["kind"] == "all-reduce" for shape in c["result_shapes"]]
-    meant = [s for c in collectives if c.get("pattern") in ("tensor_parallel", "by_hand") for s in c["result_shapes"]]
+    meant = [s for c in collectives if c["pattern"] in ("tensor_parallel", "by_hand") for s in c["result_shapes"]]
     split = [leaf["shape"] for leaf in inputs.split_inputs(record)]
     rows = record["size"] or inputs.longest_split_axis(record)
     return [
@@ -149,7 +149,7 @@ def no_saving(record: Record, others: Sequence[Diagnosis]) -> Iterator[Diagnosis
         return
     causes = tuple(other for other in others if other.code not in ("collective_in_loop", "needless_sum"))
     # A pattern's buffers can outweigh a small model, but do not grow with the number of its layers.
-    buffers = sum(c["result_bytes"] or 0 for c in record["collectives"] or [] if c.get("pattern"))
+    buffers = sum(c["result_bytes"] or 0 for c in record["collectives"] or [] if c["pattern"])
     temporary = next((part for part in record["memory"]["at_peak"] or [] if part["what"] == "temporary"), None)
     if causes:
         advice = f"The cause is {causes[0].code} at {causes[0].source or subject(record)}."

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pipeline.analysis.selection import grouped
 from pipeline.findings.advice import advised
 from pipeline.findings.diagnosis import Diagnosis, subject
-from pipeline.findings.inputs import LARGE, is_large, is_trifle, like_replicated, split_inputs
+from pipeline.findings.inputs import LARGE, is_trifle, like_replicated, split_inputs
 from pipeline.findings.twins import replicated_state
 from pipeline.results.records import Collective, Record
 from pipeline.wording import format_bytes, listed
@@ -46,6 +46,12 @@ _IN_LOOP = {
     "vote": (", only to agree on when to stop", "Put the loop inside jax.shard_map, so that each device stops alone."),
     "stepping": (", to fetch each step's part of a split axis", "Split an axis that the loop does not step along."),
 }
+# Uses of which nothing more is known.
+_DECIDING: dict[str | None, str | None] = {
+    "rebuilding": "full_gather",
+    "repeating": "collective_in_loop",
+    "unknown": None,
+}
 _ANY_LOOP = "Put the loop inside jax.shard_map and communicate once after it, unless every step needs the result."
 
 
@@ -57,15 +63,12 @@ class Faults:
         self._state_sizes = {math.prod(state["shard_shape"] or []) for state, _ in replicated_state(record)}
 
     def code_of(self, collective: Collective) -> str | None:
-        use, record = collective.get("use"), self._record
-        if collective["executions"] == 0 or collective["group_size"] == 1 or collective.get("pattern"):
+        use, record = collective["use"], self._record
+        if collective["executions"] == 0 or collective["group_size"] == 1 or collective["pattern"]:
             return None
         is_repeated = collective["in_loop"] and collective["executions"] != 1
-        if "use" not in collective:  # a record of the first release, which says nothing of uses
-            rebuilds = collective["kind"] == "all-gather" or self._adds_up_an_input(collective)
-            if rebuilds and is_large(largest_array_bytes(collective), record):
-                return "full_gather"
-            return "collective_in_loop" if is_repeated else None
+        if use in _DECIDING:
+            return _DECIDING[use]
         if is_repeated and use in _IN_LOOP and collective["kind"] == "all-reduce":
             return "collective_in_loop"
         if is_trifle(largest_array_bytes(collective) * (collective["executions"] or 1), record):
@@ -78,17 +81,15 @@ class Faults:
 
     def _rebuilds(self, collective: Collective) -> bool:
         if collective["kind"] != "all-gather":
-            return collective.get("use") == "batch" or self._adds_up_an_input(collective)
-        use, part = collective.get("use") or "", collective.get("part_of_input") or 0.0
-        least = _WORTH_A_REMEDY.get(use, LARGE) if collective.get("rebuilds_axis") else LARGE
+            return collective["use"] == "batch" or self._adds_up_an_input(collective)
+        use, part = collective["use"] or "", collective["part_of_input"] or 0.0
+        least = _WORTH_A_REMEDY.get(use, LARGE) if collective["rebuilds_axis"] else LARGE
         return use == "batch" or (part > 0 and part >= least)
 
     def _adds_up_an_input(self, collective: Collective) -> bool:
         """XLA also gathers by adding up copies in which each device has filled in only its own part."""
         record = self._record
         whole = [leaf["shape"] for leaf in split_inputs(record) if not like_replicated(leaf["shape"], record)]
-        if "use" not in collective:
-            whole = [shape for shape in whole if shape.count(record["size"]) == 1]
         return collective["kind"] == "all-reduce" and any(shape in whole for shape in collective["result_shapes"])
 
 
@@ -121,7 +122,7 @@ def _gather(collectives: list[Collective], record: Record) -> tuple[str, str]:
         what = f"all of {_a(amount)} array onto each of {devices} devices"
     else:
         what = f"{amount} of a split array onto each of {devices} devices, in groups of {group}"
-    purpose, otherwise = _GATHERED.get(largest.get("use") or "", ("", _ANOTHER_AXIS))
+    purpose, otherwise = _GATHERED.get(largest["use"] or "", ("", _ANOTHER_AXIS))
     times = "" if largest["executions"] == 1 or not largest["in_loop"] else f", {_times(largest)}"
     return f"gathers {what}{times}{purpose}", otherwise
 
@@ -145,7 +146,7 @@ def _copies(collectives: list[Collective], record: Record) -> tuple[str, str]:
 def _loop(collectives: list[Collective], record: Record) -> tuple[str, str]:
     worst = max(collectives, key=lambda c: (c["result_bytes"] or 0) * (c["executions"] or 1))
     amount = "" if worst["result_bytes"] is None else f" of {format_bytes(worst['result_bytes'])}"
-    purpose, otherwise = _IN_LOOP.get(worst.get("use") or "", ("", _ANY_LOOP))
+    purpose, otherwise = _IN_LOOP.get(worst["use"] or "", ("", _ANY_LOOP))
     return f"runs {_a(worst['kind'])}{amount} inside a loop, {_times(worst)}{purpose}", otherwise
 
 

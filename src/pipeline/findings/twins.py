@@ -12,7 +12,7 @@ _WORTH_SPLITTING = 0.1  # of what a device holds of the inputs
 
 def replicated_state(record: Record) -> list[tuple[ArrayInfo, ArrayInfo]]:
     """(state, weights) for each such array; none unless together they matter."""
-    inputs = [leaf for leaf in record["inputs"] or [] if "multiplied" in leaf and leaf["shard_shape"] is not None]
+    inputs = [leaf for leaf in record["inputs"] or [] if None not in (leaf.get("multiplied"), leaf["shard_shape"])]
     returned = collections.Counter(tuple(leaf["shape"]) for leaf in record["outputs"] or [])
     by_shape = collections.defaultdict(list)
     for leaf in inputs:

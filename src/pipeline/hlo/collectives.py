@@ -67,6 +67,10 @@ def collectives_of(
             sent_bytes=sent_bytes(kind, result_bytes, group_size),
             # A reduction finishes the operation before it; the others fetch data for the operation after.
             source=sources.of(instruction, producers_first=kind in _REDUCING),
+            pattern=None,
+            use=None,
+            part_of_input=None,
+            rebuilds_axis=False,
         )
     return collectives
 

@@ -75,8 +75,9 @@ def inspect_workloads(
 
 def _run(request: Path, log: Path, env: Mapping[str, str], timeout_s: float, through: Cluster | None) -> str:
     arguments = ["pipeline.worker.inspect_workloads", str(request)]
-    command = through and as_on_the_nodes(through, ["-m", *arguments], {"JAX_PLATFORMS": "cpu"})
-    env = {**os.environ, **env, **warm.jax_variables("cpu")}
+    on_nodes = through and as_on_the_nodes(through, ["-m", *arguments], {"JAX_PLATFORMS": "cpu"})
+    command, further = on_nodes or (None, {})
+    env = {**os.environ, **env, **further, **warm.jax_variables("cpu")}
     with log.open("w") as output:
         files = {1: output.fileno(), 2: output.fileno()}
         fork = None if command else warm.forked(scratch().name, arguments, env, files, timeout_s)

@@ -45,7 +45,7 @@ class LocalExecutor:
         executor.update_parameters(tasks_per_node=batch.processes, timeout_min=_YEAR_MIN, stderr_to_stdout=True)
         restore = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")}  # the executor empties it
         own_env = manifest.config.cluster.env if manifest.config.cluster.kind == "local" else {}
-        restore |= own_env | {SCRATCH_VARIABLE: scratch().name}
+        restore |= {SCRATCH_VARIABLE: scratch().name}
         with environment({**submitted_environment(manifest), **own_env}), _output_to(job.folder / "controller.log"):
             submitted = executor.submit(shepherd.tend, str(self._folder.path), str(job.folder), restore)
         self._seen[job.name] = _Seen(submitted)

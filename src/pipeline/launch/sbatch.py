@@ -9,6 +9,7 @@ from typing import Any
 
 from pipeline.config.sections import Cluster
 from pipeline.launch.batches import Batch
+from pipeline.privacy import Secrets
 
 # Not `set -e`, which would also stop at the harmless failures inside a file that a set-up line sources.
 _STOP_AT_FAILURE = (
@@ -57,12 +58,15 @@ def _gpu_request(gpus: int, cluster: Cluster) -> dict[str, object]:
     return {"gpus-per-node": wanted}
 
 
-def as_on_the_nodes(cluster: Cluster, arguments: Sequence[str], variables: Mapping[str, str]) -> list[str] | None:
-    """A command that starts Python here as a job would. None if that is no different from our own."""
+def as_on_the_nodes(
+    cluster: Cluster, arguments: Sequence[str], variables: Mapping[str, str]
+) -> tuple[list[str], dict[str, str]] | None:
+    """A command that starts Python here as a job would, and a variable for it. None if our own Python is that."""
     if not (cluster.python or cluster.setup):
         return None
     python = f"{cluster.python or shlex.quote(sys.executable)} {shlex.join(arguments)}"
-    return ["bash", "-c", "\n".join([*cluster.setup, *_exports({**cluster.env, **variables}), python])]
+    lines = "\n".join([*cluster.setup, *_exports({**cluster.env, **variables}), python])
+    return ["bash", "-c", 'eval "$SHARDSWEEP_START"'], {"SHARDSWEEP_START": lines}  # anyone can read a command line
 
 
 def submitit_parameters(batch: Batch, cluster: Cluster, variables: Mapping[str, str]) -> dict[str, Any]:
@@ -71,10 +75,13 @@ def submitit_parameters(batch: Batch, cluster: Cluster, variables: Mapping[str, 
     # drop what the set-up lines have done.
     cpus = [f"--cpus-per-task={options['cpus-per-task']}"] if "cpus-per-task" in options else []
     setup = [_STOP_AT_FAILURE, *cluster.setup, "trap - ERR"] if cluster.setup else []
+    # Starting Python may need these. A secret is left to the shepherd, since SLURM keeps a copy of the script.
+    public = Secrets(inherited=False).public(cluster.env)
+    to_start = {name: value for name, value in cluster.env.items() if public[name] == value}
     return {
         "time": None,
         "wckey": None,
-        "setup": [*_exports(variables), *setup, *_exports(cluster.env)],
+        "setup": [*_exports(variables), *setup, *_exports(to_start)],
         "stderr_to_stdout": True,
         "srun_args": ["--kill-on-bad-exit=1", "--export=ALL", *cpus],
         # submitit asks for a warning signal before the time limit, to requeue. Here it would only cut a job short.

@@ -23,6 +23,7 @@ from pipeline import host_memory
 from pipeline.launch import blame, warm
 from pipeline.launch.batches import batches_of
 from pipeline.launch.jobs import environment, latest_number
+from pipeline.results.files import keep_private
 from pipeline.results.folder import SweepFolder
 from pipeline.results.launches import START, Exit, Launch, Outcome, log_path
 from pipeline.timing_lock import SCRATCH_VARIABLE
@@ -51,6 +52,7 @@ class _Shepherd:
         self._batch = next(batch for batch in batches_of(folder.manifest) if batch.name == job_folder.parent.name)
         self._job = submitit.JobEnvironment()
         self._rank = self._job.global_rank
+        keep_private(log_path(job_folder, self._job.job_id, self._rank))
         self._restart = int(os.environ.get("SLURM_RESTART_COUNT", 0)) if self._job.name() == "slurm" else 0
 
     def run(self) -> bool:
@@ -141,9 +143,9 @@ class _Shepherd:
         manifest = self._folder.manifest
         on_gpu = manifest.platform == "gpu" and not manifest.planning
         point = self._batch.points[0]
+        variables = manifest.variables(point)
         flags = [
-            os.environ.get("XLA_FLAGS", ""),
-            point.env.get("XLA_FLAGS", ""),
+            variables.get("XLA_FLAGS", os.environ.get("XLA_FLAGS", "")),
             manifest.sweep["xla_flags"][point.xla_flags] if point.xla_flags else "",
         ]
         # NCCL would listen on an interface of its own choosing.
@@ -151,7 +153,7 @@ class _Shepherd:
         return {
             **({"NCCL_SOCKET_IFNAME": f"={interface}"} if on_gpu and interface else {}),
             **os.environ,
-            **point.env,
+            **variables,
             # Named, so that JAX fails where it would fall back to the CPU. Callbacks need the CPU beside the GPU.
             **warm.jax_variables("cuda,cpu" if on_gpu else "cpu"),
             "XLA_FLAGS": " ".join(filter(None, flags)),

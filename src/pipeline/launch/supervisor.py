@@ -14,6 +14,7 @@ from pipeline.launch.jobs import Executor, Job, JobState, RefusedError, signals_
 from pipeline.launch.local import LocalExecutor
 from pipeline.launch.slurm import SlurmExecutor
 from pipeline.results.axes import Role
+from pipeline.results.files import keep_private
 from pipeline.results.folder import SweepFolder
 from pipeline.results.launches import IMPORT, START, Launch, log_path
 from pipeline.results.records import FailureInfo
@@ -174,6 +175,8 @@ class Supervisor:
                     ) from None
                 self._fail(progress, f"SLURM refused its job: {error}.")
                 return True
+            finally:
+                keep_private(job.folder)
             progress.state, progress.since = JobState("waiting", "SUBMITTED"), time.monotonic()
             self._watched.add(job.name)
             try:
@@ -218,6 +221,7 @@ class Supervisor:
                 self._count_points()
         job.ended = state.name
         job.save()
+        keep_private(job.folder)
         if news:  # only now: a full disk would have made it untrue
             self._say(news)
 
@@ -241,7 +245,7 @@ class Supervisor:
     def _fail(self, progress: Progress, reason: str, failure: FailureInfo | None = None) -> None:
         if not progress.left:
             return
-        self._say(f"The batch for {_sized(progress.batch)} failed. {reason}")
+        self._say(f"The batch for {_sized(progress.batch)} failed. {self._manifest.secrets.scrubbed(reason)}")
         failure = failure or FailureInfo(stage=START, rank=None, log=None, traceback=None)
         done = self._folder.recorded_ids()
         for point in progress.batch.points:

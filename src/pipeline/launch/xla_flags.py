@@ -17,15 +17,15 @@ _COMPLAINT = re.compile(r"(Unknown flags? in XLA_FLAGS|Couldn't interpret value|
 def refuse_bad_flags(flag_sets: Collection[str], cluster: Cluster) -> None:
     if not (flags := " ".join(filter(None, flag_sets))):
         return
-    complaint = _complaint([sys.executable, *_START_XLA], flags, cluster)
-    if complaint and (command := as_on_the_nodes(cluster, _START_XLA, {"XLA_FLAGS": flags, "JAX_PLATFORMS": "cpu"})):
-        complaint = _complaint(command, flags, cluster)  # the nodes may have another XLA
+    complaint = _complaint([sys.executable, *_START_XLA], {}, flags, cluster)
+    if complaint and (on_nodes := as_on_the_nodes(cluster, _START_XLA, {"XLA_FLAGS": flags, "JAX_PLATFORMS": "cpu"})):
+        complaint = _complaint(*on_nodes, flags, cluster)  # the nodes may have another XLA
     if complaint:
         raise UsageError(f"XLA refuses the flags: {complaint.strip().rstrip('.')[:300]}.")
 
 
-def _complaint(command: list[str], flags: str, cluster: Cluster) -> str | None:
-    env = os.environ | {"XLA_FLAGS": flags, "JAX_PLATFORMS": "cpu"}
+def _complaint(command: list[str], variables: dict[str, str], flags: str, cluster: Cluster) -> str | None:
+    env = os.environ | variables | {"XLA_FLAGS": flags, "JAX_PLATFORMS": "cpu"}
     try:
         ended = subprocess.run(
             command, env=env, capture_output=True, text=True, errors="replace", timeout=cluster.startup_timeout_s

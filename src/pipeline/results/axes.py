@@ -51,7 +51,7 @@ class Axes:
 
     @classmethod
     def of(cls, record: Mapping[str, Any]) -> Self:
-        return cls(**{axis.name: record[axis.name] for axis in _AXES if axis.name in record})
+        return cls(**{axis.name: record[axis.name] for axis in _AXES})
 
     def as_fields(self) -> dict[str, Any]:
         """As a record holds them."""

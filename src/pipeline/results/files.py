@@ -1,5 +1,6 @@
 """Files that a reader sees whole or not at all."""
 
+import contextlib
 import errno
 import json
 import os
@@ -42,6 +43,14 @@ def read_json(path: Path) -> Any:
         return json.loads(_past_stale_handles(path.read_bytes))
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
+
+
+def keep_private(path: Path) -> None:
+    """Takes all rights to a file, or to a folder and what it holds, from everyone but the owner."""
+    for each in (path, *path.rglob("*")):
+        with contextlib.suppress(OSError):  # it may be gone, or on a file system that has no modes
+            if not each.is_symlink():
+                each.chmod(each.stat().st_mode & ~0o077)
 
 
 def names_in(folder: Path) -> set[str]:

@@ -11,12 +11,13 @@ from typing import Any
 from pipeline.config import schema
 from pipeline.config.sections import Cluster, Config
 from pipeline.errors import UsageError
-from pipeline.privacy import public_config
+from pipeline.privacy import Secrets, public_config, public_sweep
 from pipeline.results.axes import Axes
-from pipeline.results.files import names_in, read_json, write_atomically, write_json
+from pipeline.results.files import keep_private, names_in, read_json, write_atomically, write_json
+from pipeline.results.migration import Relabelling, upgraded_manifest, upgraded_sweep
 from pipeline.results.points import Point, WorkloadInfo
 from pipeline.results.records import FORMAT, Record, Results, SweepInfo
-from pipeline.results.validation import DamagedError, converted, valid_record
+from pipeline.results.validation import DamagedError, converted, migrated, valid_record
 from pipeline.wording import clipped
 
 _OURS = (
@@ -34,6 +35,16 @@ class Manifest:
     environment: dict[str, str]  # the variables that shape a measurement, as they were at submission
     workloads: dict[str, WorkloadInfo]
     points: list[Point]
+    secret_values: list[str] = dataclasses.field(default_factory=list)  # also those that the config alone does not show
+
+    @cached_property
+    def secrets(self) -> Secrets:
+        return Secrets(self.sweep["config"], known=self.secret_values)
+
+    def variables(self, point: Point) -> dict[str, str]:
+        """What the point's ranks are given, secrets included. A plan for a cluster runs here, without the nodes'."""
+        cluster = self.config.cluster
+        return ({} if self.planning and cluster.kind == "slurm" else cluster.env) | point.variables
 
     @cached_property
     def config(self) -> Config:
@@ -78,6 +89,7 @@ class SweepFolder:
         try:
             shutil.copytree(source, self.source, dirs_exist_ok=True)
             (self.path / "points").mkdir()  # now, since NFS would remember for a minute that it was missing
+            self.jobs.mkdir(mode=0o700)  # logs hold whatever a user's program prints
             self._write_settings(manifest)
         except BaseException:
             self.discard()
@@ -86,23 +98,49 @@ class SweepFolder:
     def replace_points(self, points: list[Point]) -> None:
         """For a search, which knows its points only at its end."""
         self._write_manifest(dataclasses.replace(self.manifest, points=points))
-        del self.manifest
 
     def replace_cluster(self, cluster: Cluster) -> None:
         sweep = self.manifest.sweep.copy()
         sweep["config"] = sweep["config"] | {"cluster": dataclasses.asdict(cluster)}
         self._write_settings(dataclasses.replace(self.manifest, sweep=sweep))
-        del self.manifest
+
+    def tighten(self) -> None:
+        """Hides what a folder of format 1 shows of its secrets. Its views are then to be written anew."""
+        manifest, relabelling = self._opened
+        if relabelling is None:
+            return
+        for name in ("sweep.json", "jobs", "detached.log"):
+            keep_private(self.path / name)
+        if public_config(manifest.sweep["config"], manifest.secrets) == manifest.sweep["config"]:
+            return
+        self._write_config(manifest)
+        for path in sorted(self.path.rglob("*"), reverse=True):  # a folder after what it holds
+            renamed = path.with_name(relabelling.name(path.name))
+            if not renamed.exists():
+                path.rename(renamed)
+        for record in filter(None, map(self.read_record, self.recorded_ids())):
+            self.write_record(record)
+        self.scrub_layouts()
+
+    def scrub_layouts(self) -> None:
+        """A search writes the arguments of `build` into them."""
+        for path in self.path.glob("layouts*.py"):
+            if (text := self.manifest.secrets.scrubbed(path.read_text())) != path.read_text():
+                write_atomically(path, text)
 
     def _write_settings(self, manifest: Manifest) -> None:
+        self._write_config(manifest)
+        self._write_manifest(manifest)
+
+    def _write_config(self, manifest: Manifest) -> None:
         from pipeline.config.config_text import as_sweep_file, literal_config  # here, since no rank needs YAML
 
-        config_yaml = as_sweep_file(public_config(literal_config(manifest.sweep["config"])))
+        config_yaml = as_sweep_file(public_config(literal_config(manifest.sweep["config"]), manifest.secrets))
         write_atomically(self.path / "config.yaml", config_yaml)
-        self._write_manifest(manifest)
 
     def _write_manifest(self, manifest: Manifest) -> None:
         write_json(self.path / "sweep.json", {"format": FORMAT, **dataclasses.asdict(manifest)}, mode=0o600)
+        vars(self).pop("_opened", None)
 
     def discard(self) -> None:
         """Undo `create`, for a sweep of which nothing was launched."""
@@ -116,8 +154,12 @@ class SweepFolder:
         if not any(self.path.iterdir()):
             self.path.rmdir()
 
-    @cached_property
+    @property
     def manifest(self) -> Manifest:
+        return self._opened[0]
+
+    @cached_property
+    def _opened(self) -> tuple[Manifest, Relabelling | None]:
         _read_versioned(self.path / "results.json")  # refuses a newer format
         path = self.path / "sweep.json"
         content = _read_versioned(path)
@@ -125,16 +167,21 @@ class SweepFolder:
             problem = "is damaged" if path.exists() else "does not exist"
             raise UsageError(f"{self.path} cannot be opened as a sweep folder: its sweep.json {problem}.")
         try:
-            return converted(content, Manifest)
+            if content["format"] == FORMAT:
+                return converted(content, Manifest), None
+            stored = converted(migrated(content, upgraded_manifest), Manifest)
         except DamagedError as error:
             raise UsageError(f"{self.path} cannot be opened: its sweep.json is damaged ({error}).") from None
+        secrets = Secrets(stored.sweep["config"], inherited=False)  # the labels must not depend on who reads it
+        points = secrets.labelled(stored.points)
+        return dataclasses.replace(stored, points=points), Relabelling(stored.points, points)
 
     def stored_results(self) -> Results | None:
         return read_results(self.path / "results.json")
 
     def write_record(self, record: Record) -> None:
-        """With its texts cut to a size that can be shown. The rank's log has them whole."""
-        record = record.copy()
+        """With its texts free of secrets, and cut to a size that can be shown. The rank's log has them whole."""
+        record = self.manifest.secrets.scrubbed_record(record)
         record["reason"] = record["reason"] and clipped(record["reason"])
         if failure := record["failure"]:
             record["failure"] = failure | {"traceback": failure["traceback"] and clipped(failure["traceback"])}
@@ -158,7 +205,9 @@ class SweepFolder:
         return None
 
     def read_record(self, point_id: str) -> Record | None:
-        path = self._record_path(point_id)
+        path, relabelling = self._record_path(point_id), self._opened[1]
+        if relabelling and not path.exists():
+            path = self._record_path(relabelling.former_id(point_id))
         try:
             return self._own_record(read_json(path), point_id)
         except DamagedError as error:
@@ -167,10 +216,14 @@ class SweepFolder:
             return None
 
     def _own_record(self, content: object, point_id: str) -> Record:
-        record, point = valid_record(content), self._points.get(point_id)
+        record, point = self._migrated(content), self._points.get(point_id)
         if record["id"] != point_id or (point is not None and Axes.of(record).key() != point.key()):
             raise DamagedError("its axes are not those of its point")
         return record
+
+    def _migrated(self, content: object) -> Record:
+        record, (manifest, relabelling) = valid_record(content), self._opened
+        return manifest.secrets.scrubbed_record(relabelling.record(record)) if relabelling else record
 
     @cached_property
     def _points(self) -> dict[str, Point]:
@@ -180,7 +233,8 @@ class SweepFolder:
         self._record_path(point_id).unlink(missing_ok=True)
 
     def recorded_ids(self) -> set[str]:
-        return {name.removesuffix(".json") for name in names_in(self.path / "points")}
+        ids, relabelling = {name.removesuffix(".json") for name in names_in(self.path / "points")}, self._opened[1]
+        return set(map(relabelling.name, ids)) if relabelling else ids
 
     def records(self) -> list[Record]:
         """A record for each point, in the grid's order. A damaged one is taken from results.json if that has it."""
@@ -190,7 +244,7 @@ class SweepFolder:
             copies = (_read_versioned(self.path / "results.json") or {}).get("points")
             for copy in copies if isinstance(copies, list) else ():
                 with contextlib.suppress(DamagedError):
-                    if (point_id := valid_record(copy)["id"]) in found and found[point_id] is None:
+                    if (point_id := self._migrated(copy)["id"]) in found and found[point_id] is None:
                         found[point_id] = self._own_record(copy, point_id)
         return [found.get(point.id) or self._unmeasured(point) for point in self.manifest.points]
 
@@ -201,7 +255,9 @@ class SweepFolder:
         if len(files) != 1 or not number.isdigit():
             return None
         lines = files[0].read_bytes().splitlines()
-        return lines[int(number) - 1].decode(errors="replace").strip() if 0 < int(number) <= len(lines) else None
+        if not 0 < int(number) <= len(lines):
+            return None
+        return self.manifest.secrets.scrubbed(lines[int(number) - 1].decode(errors="replace").strip())
 
     def _unmeasured(self, point: Point) -> Record:
         return point.record("skipped" if point.skipped else "pending", self.manifest.platform, point.skipped)
@@ -217,9 +273,15 @@ def read_results(path: Path) -> Results | None:
         return None
     try:
         points = [valid_record(record) for record in converted(content["points"], list[object])]
-        return Results(format=content["format"], sweep=converted(content.get("sweep"), SweepInfo), points=points)
+        if content["format"] == FORMAT:
+            return Results(format=FORMAT, sweep=converted(content.get("sweep"), SweepInfo), points=points)
+        sweep = converted(migrated(content.get("sweep"), upgraded_sweep), SweepInfo)
     except DamagedError as error:
         raise UsageError(f"{path} is damaged ({error}); `collect` writes it anew from its folder.") from None
+    secrets, axes = Secrets(sweep["config"], inherited=False), list(map(Axes.of, points))
+    relabelling = Relabelling(axes, secrets.labelled(axes))
+    points = [secrets.scrubbed_record(relabelling.record(record)) for record in points]
+    return Results(format=FORMAT, sweep=public_sweep(sweep, secrets), points=points)
 
 
 def _read_versioned(path: Path) -> dict[str, Any] | None:

@@ -114,7 +114,7 @@ class Launch:
 
     def keep_verdict(self, record: Record) -> None:
         """Of a wrong point, which stays wrong if the launch dies while it looks for the line."""
-        write_json(self.path / "verdict.json", record)
+        write_json(self.path / "verdict.json", record, mode=0o600)
 
     def ask_for_fresh_start(self) -> None:
         """The ranks are about to leave of their own accord, and no point is to blame."""
@@ -127,7 +127,7 @@ class Launch:
         return read_as(self.path / f"fault-{rank}.json", Fault)
 
     def write_fault(self, rank: int, fault: Fault) -> None:
-        write_json(self.path / f"fault-{rank}.json", fault)
+        write_json(self.path / f"fault-{rank}.json", fault, mode=0o600)
 
     def stack_path(self, rank: int) -> Path:
         """Empty, unless the rank ran out of time: then it holds where each thread was."""
@@ -149,7 +149,7 @@ class Launch:
         return read_as(self.path / "outcome.json", Outcome) if self.has("outcome.json") else None
 
     def write_outcome(self, outcome: Outcome) -> None:
-        write_json(self.path / "outcome.json", outcome)
+        write_json(self.path / "outcome.json", outcome, mode=0o600)
 
 
 def log_path(job_folder: Path, job: str, rank: int) -> Path:

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pipeline.results.axes import Axes, Value
 from pipeline.results.commands import PythonCommand, parse_command
-from pipeline.results.records import FailureInfo, Record, Status, completed
+from pipeline.results.records import FailureInfo, Record, Status, blank_record
 
 STANDARD_STRATEGIES = ("single", "jit", "explicit")
 PER_SHARD_STRATEGIES = ("shard_map", "pmap", "pmap_unplaced")
@@ -30,6 +30,11 @@ class Script:
 
 @dataclass(frozen=True, kw_only=True)
 class Point(Axes):
+    """Its axes are public, with labels for secrets. `arguments`, `variables` and `script` hold the real values.
+
+    So those three belong in no file but sweep.json, in no message, and on no command line.
+    """
+
     nodes: int = 1
     scaling: Literal["strong", "weak"] = "strong"
     samples: int | None
@@ -37,13 +42,14 @@ class Point(Axes):
     timeout_s: float
     skipped: str | None = None  # why the machines at hand cannot run it
     arguments: dict[str, Value] = field(default_factory=dict, hash=False)  # what `build` gets for `params`, composed
+    variables: dict[str, str] = field(default_factory=dict, hash=False)  # what the ranks get for `env`
     script: Script | None = field(default=None, hash=False)
 
     def record(
         self, status: Status, platform: str | None, reason: str | None = None, failure: FailureInfo | None = None
     ) -> Record:
         known = {"nodes": self.nodes, "scaling": self.scaling, "platform": platform, "failure": failure}
-        return completed({"id": self.id, **self.as_fields(), **known, "status": status, "reason": reason})
+        return blank_record(id=self.id, **self.as_fields(), **known, status=status, reason=reason)
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,14 @@
-"""The shape of `results.json`. What was not measured is None, never 0."""
+"""The shape of `results.json`. What was not measured is None, never 0.
 
-from collections.abc import Mapping
-from typing import Any, Literal, NotRequired, TypedDict, cast, get_args
+A new field also needs an entry in `migration.ADDED`, for the records that were written without it.
+"""
+
+from typing import Any, Literal, TypedDict, cast, get_args
 
 from pipeline.results.axes import Value
 from pipeline.results.location import Excuse, Location, NotFinite
 
-FORMAT = 1
+FORMAT = 2
 
 Status = Literal["ok", "wrong", "unchecked", "failed", "skipped", "planned", "pending"]
 # A PartitionSpec as JSON: for each axis of the array, None, a mesh axis or a list of mesh axes.
@@ -22,8 +24,8 @@ class ArrayInfo(TypedDict):
     bytes: int
     spec: Spec | None  # None where the layout has no name on the point's mesh
     shard_shape: list[int] | None
-    multiplied: NotRequired[bool]  # an input that a matmul or a model's lookup takes as it is, as they do weights
-    donation: NotRequired[Literal["reused", "unused"] | None]
+    multiplied: bool | None  # an input that a matmul or a model's lookup takes as it is, as they do weights
+    donation: Literal["reused", "unused"] | None
 
 
 # With the other copies of a replicated output; with the same trace on one device; with a program for another mesh.
@@ -110,10 +112,10 @@ class Collective(TypedDict):
     alone: bool  # the program computes nothing besides, so its time is this collective's
     sent_bytes: int | None  # modelled, per device and execution
     source: str | None  # "loss.py:21"
-    pattern: NotRequired[str | None]  # one of PATTERNS
-    use: NotRequired[str | None]  # of one that has no pattern: what takes its result, such as "sort"
-    part_of_input: NotRequired[float | None]  # a gathered piece, against that of the largest input that it comes from
-    rebuilds_axis: NotRequired[bool]  # it gathers an axis as long as an input's split one
+    pattern: str | None  # one of PATTERNS
+    use: str | None  # of one that has no pattern: what takes its result, such as "sort"
+    part_of_input: float | None  # a gathered piece, against that of the largest input that it comes from
+    rebuilds_axis: bool  # it gathers an axis as long as an input's split one
 
 
 class Traffic(TypedDict):
@@ -180,7 +182,7 @@ class Finding(TypedDict):
     source: str | None
     source_text: str | None
     expected: bool  # listed in the workload's EXPECTED
-    remedy: NotRequired[str | None]  # the code in `message` that can be pasted
+    remedy: str | None  # the code in `message` that can be pasted
 
 
 class Edit(TypedDict):
@@ -309,14 +311,11 @@ class Results(TypedDict):
     points: list[Record]
 
 
-def completed(fields: Mapping[str, Any]) -> Record:
-    """With every field: one that is missing, as in a record from an earlier release, was not measured."""
+def blank_record(**known: object) -> Record:
+    """With nothing measured but what is `known`."""
     empty: dict[str, object] = {"params": {}, "asked_mesh": {}, "env": {}, "findings": [], "expected": []}
-    record = dict.fromkeys(Record.__annotations__) | empty | dict(fields)
-    record["memory"] = dict.fromkeys(Memory.__annotations__) | fields.get("memory", {})
-    if fields.get("check"):
-        record["check"] = dict.fromkeys(Check.__annotations__) | {"widened_from": []} | fields["check"]
-    return cast(Record, record)
+    memory = dict.fromkeys(Memory.__annotations__)
+    return cast(Record, {**dict.fromkeys(Record.__annotations__), **empty, "memory": memory, **known})
 
 
 def fits(record: Record) -> bool | None:

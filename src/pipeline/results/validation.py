@@ -1,25 +1,16 @@
-"""Stored data against the types in `model/`: once, as it is read."""
+"""Stored data against our types: once, as it is read."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 
 from pipeline.results.files import read_json
-from pipeline.results.records import Record, completed
+from pipeline.results.migration import upgraded_record
+from pipeline.results.records import Record
 
 T = TypeVar("T")
-
-# Every release has written these. A record may lack the others.
-_FIRST_FIELDS = (
-    *("id", "workload", "strategy", "devices", "processes", "nodes", "size", "xla_flags", "scaling", "platform"),
-    *("status", "reason", "check", "mesh", "inputs", "outputs", "time", "memory", "transfers", "collectives"),
-    *("bandwidth", "findings", "expected", "source", "failure", "environment"),
-)
-_FIRST_PARTS = {
-    "memory": ("per_device_bytes", "temporary_bytes", "unplaced_bytes", "unsharded_bytes", "limit_bytes", "peak_bytes"),
-    "check": ("size", "max_abs_error", "tolerance", "replicas_differ"),
-}
 
 
 class DamagedError(ValueError):
@@ -33,6 +24,16 @@ def converted(content: object, kind: type[T]) -> T:
         raise DamagedError(str(error)[:200]) from None
 
 
+def migrated(content: object, migration: Callable[[dict[str, Any]], dict[str, Any]]) -> dict[str, Any]:
+    """A migration meets the content before its types are checked."""
+    try:
+        return migration(converted(content, dict[str, Any]))
+    except KeyError as error:
+        raise DamagedError(f"it lacks `{error.args[0]}`") from None
+    except (TypeError, AttributeError):
+        raise DamagedError("a field has the wrong type") from None
+
+
 def read_as(path: Path, kind: type[T]) -> T | None:
     """None if the file is missing or damaged."""
     try:
@@ -41,16 +42,9 @@ def read_as(path: Path, kind: type[T]) -> T | None:
         return None
 
 
-def valid_record(content: Any) -> Record:
+def valid_record(content: object) -> Record:
     """Fields that a later release added are kept."""
-    fields = converted(content, dict[str, Any])
-    missing = [name for name in _FIRST_FIELDS if name not in fields]
-    for part, names in _FIRST_PARTS.items():
-        if fields.get(part) is not None or (part == "memory" and part in fields):
-            missing += [f"{part}.{name}" for name in names if name not in converted(fields[part], dict[str, Any])]
-    if missing:
-        raise DamagedError(f"it lacks `{missing[0]}`")
-    record = completed(fields)
+    record = cast(Record, migrated(content, upgraded_record))
     converted(record, Record)
     if record["status"] == "ok" and not (record["time"] and record["time"]["samples_s"]):
         raise DamagedError("it is ok, but has no time")

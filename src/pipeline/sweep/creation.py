@@ -21,9 +21,11 @@ from pipeline.launch import hardware
 from pipeline.launch.inspection import inspect_as_the_nodes_would
 from pipeline.launch.sbatch import named_cluster
 from pipeline.launch.xla_flags import refuse_bad_flags
+from pipeline.privacy import Secrets, holds_a_label
 from pipeline.results.axes import file_safe
 from pipeline.results.commands import parse_command
 from pipeline.results.folder import Manifest, SweepFolder
+from pipeline.results.points import Point
 from pipeline.results.records import SweepInfo
 from pipeline.targets import require_compiler
 from pipeline.tracking import absolute_uri
@@ -34,9 +36,18 @@ _MOST_VIRTUAL_DEVICES = 2048  # in one process of XLA's CPU backend
 
 def create_sweep(verb: Verb, composed: Composed) -> tuple[SweepFolder, list[str]]:
     """The folder, and notes for the user."""
+    try:
+        folder, notes = _create_sweep(verb, composed)
+    except UsageError as error:  # a workload's own error may quote what it was given
+        raise UsageError(Secrets(dataclasses.asdict(composed.config)).scrubbed(str(error))) from None
+    return folder, list(map(folder.manifest.secrets.scrubbed, notes))
+
+
+def _create_sweep(verb: Verb, composed: Composed) -> tuple[SweepFolder, list[str]]:
     config = composed.config
     paths, scripts = grid.workload_paths(config.grids), grid.script_infos(config.grids)
     _refuse_what_has_no_effect(verb, config)
+    _refuse_labels(config)
     now = datetime.now(UTC)
     sweep_id = f"{now:%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:8]}"
     folder = _free_folder(config, Path("outputs", f"{sweep_id[:-4]}-{file_safe(composed.name)}"))
@@ -71,12 +82,32 @@ def create_sweep(verb: Verb, composed: Composed) -> tuple[SweepFolder, list[str]
             xla_flags=grid.flag_sets(config.grids) | ({"XLA_FLAGS": own_flags} if own_flags else {}),
             commit=provenance.commit(*(path.parent for path in (*paths.values(), *files)), Path.cwd()),
         )
-        manifest = Manifest(sweep, str(Path.cwd()), environment, workloads, points)
+        settings = {"config": sweep["config"], "scripts": _commands(points)}
+        secrets = Secrets(settings)
+        manifest = Manifest(
+            sweep, str(Path.cwd()), environment, workloads, secrets.labelled(points), secrets.among(settings)
+        )
         try:
             folder.create(manifest, Path(copies))
         except OSError as error:
             raise UsageError(f"cannot write to {folder.path}: {error.strerror or error}.") from None
     return folder, [*composed.notes, *notes, *grid.omissions(config.grids, workloads, machines, points)]
+
+
+def _commands(points: list[Point]) -> list[dict[str, list[str]]]:
+    """A parameter is secret too if it is filled in after a flag such as --token."""
+    commands = dict.fromkeys(tuple(point.script.command) for point in points if point.script)
+    return [{"script": list(command)} for command in commands]
+
+
+def _refuse_labels(config: Config) -> None:
+    for each in config.grids:
+        values = [
+            (f"{key}.{n}", v) for key in ("params", "env") for n, axis in getattr(each, key).items() for v in axis
+        ]
+        for name, value in [*values, ("script", each.script)]:
+            if holds_a_label(value, name):
+                raise UsageError(f"{name} holds *** where a secret was hidden; give {name} again, with the secret.")
 
 
 def _copy_scripts(config: Config, copies: Path) -> list[Path]:

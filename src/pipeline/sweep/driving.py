@@ -1,9 +1,9 @@
 """Seeing a sweep's jobs through: following them, submitting and leaving them, or ending them."""
 
 import contextlib
-import dataclasses
 import errno
 import itertools
+import os
 import subprocess
 import sys
 import time
@@ -14,11 +14,13 @@ from filelock import SoftFileLease
 from pipeline.config.sections import Cluster
 from pipeline.errors import UsageError
 from pipeline.launch.supervisor import Progress, Supervisor
+from pipeline.results.files import keep_private
 from pipeline.results.folder import SweepFolder
 from pipeline.sweep.locks import if_free, is_driven, supervision_lease
 from pipeline.sweep.publishing import TrackingChoice
 
 DETACHED_LOG = "detached.log"
+URI_VARIABLE = "SHARDSWEEP_DRIVER_URI"  # on the command line, others could read its password
 _LOCAL_POLL_S, _SLURM_POLL_S = 0.05, 0.5
 _CANCEL_PATIENCE_S = 60
 _STALE_PATIENCE_S = 300  # while a file server restarts
@@ -89,10 +91,12 @@ def submit_once(folder: SweepFolder, supervisor: Supervisor, *, reopen: bool) ->
 
 def leave_a_driver(folder: SweepFolder, tracking: TrackingChoice) -> int:
     """Local batches run one after another, so a process has to stay and start them. Returns its id."""
-    choices = [f"tracking.{name}={value}" for name, value in dataclasses.asdict(tracking).items() if value]
+    choices = [f"tracking.experiment={tracking.experiment}"] if tracking.experiment else []
     with (folder.path / DETACHED_LOG).open("a") as log:
+        keep_private(folder.path / DETACHED_LOG)
         driver = subprocess.Popen(
             [sys.executable, "-m", "pipeline", "resume", str(folder.path), *choices],
+            env=os.environ | ({URI_VARIABLE: tracking.uri} if tracking.uri else {}),
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

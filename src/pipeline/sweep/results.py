@@ -20,7 +20,7 @@ def assemble(folder: SweepFolder) -> Results:
     for record in records:
         diagnose(record, functools.partial(source_line, record["workload"]))
         record["bandwidth"] = bandwidth(record)
-    sweep = public_sweep(folder.manifest.sweep)
+    sweep = public_sweep(folder.manifest.sweep, folder.manifest.secrets)
     sweep["hardware"]["devices"] = device_kinds(records)
     return Results(format=FORMAT, sweep=sweep, points=records)
 

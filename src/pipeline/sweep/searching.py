@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 
 from pipeline.errors import UsageError
-from pipeline.results.files import write_json
+from pipeline.results.files import keep_private, write_json
 from pipeline.results.folder import Manifest, SweepFolder
 from pipeline.results.launches import tail
 from pipeline.results.points import Point
@@ -88,7 +88,7 @@ def settle(folder: SweepFolder, cells: list[Cell]) -> None:
 
 def _work(folder: SweepFolder, cell: Cell, request: Request, tell: Callable[[str], None]) -> tuple[int, list[str]]:
     path = folder.jobs / "search" / f"{cell.point.id}.json"
-    write_json(path, request, durable=False)
+    write_json(path, request, durable=False, mode=0o600)
     reading, writing = os.pipe()
     busy_with = []
     with path.with_suffix(".log").open("a") as log, os.fdopen(reading) as channel:
@@ -118,10 +118,12 @@ def _work(folder: SweepFolder, cell: Cell, request: Request, tell: Callable[[str
                     worker.wait(_PATIENCE_S)
             finally:
                 worker.kill()
+                keep_private(path.parent)
+                folder.scrub_layouts()
 
 
 def _environment(manifest: Manifest, point: Point) -> dict[str, str]:
     variables = {"TF_CPP_MIN_LOG_LEVEL": "1", **os.environ, **manifest.config.cluster.env}
     named = manifest.sweep["xla_flags"][point.xla_flags] if point.xla_flags else ""
-    flags = " ".join(filter(None, [variables.get("XLA_FLAGS"), point.env.get("XLA_FLAGS"), named]))
-    return {**variables, **point.env, "JAX_PLATFORMS": "cpu", "XLA_FLAGS": flags}
+    flags = " ".join(filter(None, [variables.get("XLA_FLAGS"), point.variables.get("XLA_FLAGS"), named]))
+    return {**variables, **point.variables, "JAX_PLATFORMS": "cpu", "XLA_FLAGS": flags}

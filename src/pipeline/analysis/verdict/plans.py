@@ -64,8 +64,7 @@ def plan_sentences(points: Sequence[Record]) -> list[str]:
 
 def measured_links_sentences(results: Results) -> list[str]:
     """Whose collectives the predictions rest on, which need not be the target's, and where they do not reach."""
-    target = results["sweep"]["config"].get("target")
-    if not isinstance(target, dict) or not (measured := target.get("measured")):
+    if not (measured := results["sweep"]["config"]["target"]["measured"]):
         return []
     sentence = f"Collectives take the times measured on {measured['device_kind']} in {measured['folder']}."
     crossing = {curve["nodes"] > 1 for curve in measured["curves"]}
