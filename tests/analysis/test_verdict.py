@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.analysis.phrases import TIMES, Grid
+from pipeline.analysis.phrases import TIMES, GridPhrases
 from pipeline.analysis.verdict import sweep_caveats, verdict
 from support.records import make_finding, make_record, make_results, time_of
 
@@ -197,7 +197,7 @@ def test_equal_outcomes_merge():
 
 def test_a_range_never_spans_a_cell_with_another_outcome():
     points = [make_record(size=size) for size in range(1, 8)]
-    assert Grid(points).where(points[:3] + points[4:6]) == "at sizes 1 to 3, 5 and 6"
+    assert GridPhrases(points).where(points[:3] + points[4:6]) == "at sizes 1 to 3, 5 and 6"
 
 
 @given(
@@ -207,7 +207,7 @@ def test_a_range_never_spans_a_cell_with_another_outcome():
 )
 def test_a_part_of_the_grid_is_named_exactly(chosen):
     points = {cell: make_record(devices=2 * cell[0], processes=cell[1], size=cell[2]) for cell in chosen}
-    words = Grid(list(points.values())).where([points[cell] for cell in chosen if chosen[cell]])
+    words = GridPhrases(list(points.values())).where([points[cell] for cell in chosen if chosen[cell]])
 
     def covers(clause, point):
         named = {axis: re.search(pattern, clause) for axis, pattern in AXIS_WORDS.items()}

@@ -14,8 +14,6 @@ files:
   spelt.yaml: "{defaults: [/sweep/plain@_global_, config, override /cluster: slurm, optional target: null], cluster.time: 5}"
   keyed.yml: "{sweep: plain, Cluster: sub/site.yaml, cluster.qos: high}"
   plain.yaml: "{workload: scatter, strategy: jit, size: 64, devices: 2, fail_on: wont_fit}"
-  as.json: "{\"workload\": \"loss\", \"devices\": [2], \"timing\": {\"budget_s\": 1e-1}}"
-  bare: "{workload: loss, devices: 2}"
   sub/near.yaml: "{workload: work.py, strategy: jit, out: there}"
   sub/grids.yaml: "{grids: [{workload: work}, {workload: [loss, my.py], strategy: jit}]}"
   sub/site.yaml: "# @package _global_\ncluster: {Partition: gpu, env: {A: 1, B: 2}, sbatch: {mail_type: END}, setup: [a, b]}"
@@ -88,12 +86,6 @@ lines:
   : {checksum: 3960335806, fail_on: [wont_fit], grids: [{devices: [2], size: [64], strategy: [jit], workload: [JOBS/scatter.py]}], name: keyed, notes: 0, points: 1}
   ? +sweep=keyed ~cluster.qos ~cluster.partition cluster.env.A=null
   : {checksum: 3960335806, cluster.cpus_per_gpu: 2, cluster.env: {A: '', B: '2'}, cluster.kind: slurm, cluster.max_jobs: 32, cluster.partition: gpu, cluster.platform: gpu, cluster.sbatch: {mail-type: END}, cluster.setup: [a, b], cluster.startup_timeout_s: 300.0, cluster.time: '30', fail_on: [wont_fit], grids: [{devices: [2], size: [64], strategy: [jit], workload: [JOBS/scatter.py]}], name: keyed, notes: 0, points: 1}
-  ? +sweep=as.json
-  : {checksum: 3021302792, grids: [{devices: [2], timing.budget_s: 0.1, workload: [JOBS/loss.py]}], name: as, notes: 0, points: 5}
-  ? +sweep=bare
-  : {checksum: 1946649168, grids: [{devices: [2], workload: [JOBS/loss.py]}], name: bare, notes: 0, points: 5}
-  ? sweep@_global_=plain +sweep=sub/near sweep=null
-  : {checksum: 981534805, fail_on: [wont_fit], grids: [{devices: [2], size: [64], strategy: [jit], workload: [JOBS/scatter.py]}, {strategy: [jit], workload: [HERE/sub/work.py]}], name: plain+near, notes: 0, out: there, points: 4}
   ? +sweep=sub/grids.yaml
   : {checksum: 3530982618, grids: [{workload: [HERE/sub/work.py]}, {strategy: [jit], workload: [JOBS/loss.py, HERE/my.py]}], name: grids, notes: 0, points: 13}
   ? +sweep=sub/grids.yaml workload=my
@@ -168,8 +160,6 @@ lines:
   : {checksum: 1946649168, grids: [{devices: [2], workload: [JOBS/loss.py]}], name: loss, notes: 0, out: none, points: 5}
   ? 'workload=loss ''devices=geom(1,8)'' ''size=choice(1k,range(1,3))'' processes=1,per_device scaling=weak'
   : {checksum: 1614310156, grids: [{devices: [1, 2, 4, 8], processes: [1, per_device], scaling: weak, size: [1000, 1, 2], workload: [JOBS/loss.py]}], name: loss, notes: 0, points: 108}
-  ? 'workload=loss ''exclude=[{Strategy: pmap,jit, devices: range(1,3)}]'' min-difference=1% device_memory=1e9'
-  : {checksum: 1657987619, device_memory: 1000000000, grids: [{exclude: [{devices: [1, 2], strategy: [pmap, jit]}], workload: [JOBS/loss.py]}], min_difference: 0.01, name: loss, notes: 0, points: 12}
   ? 'workload=loss target=h100 target.gpus_per_node=4 target={name:x} ~target.name'
   : {checksum: 3649629658, grids: [{workload: [JOBS/loss.py]}], name: loss, notes: 0, points: 16, target.core_count: 132, target.gpus_per_node: 4, target.name: h100}
   ? workload=loss ~nothing

@@ -8,6 +8,7 @@ from pipeline.cli.arguments import parse_arguments
 from pipeline.cli.listing import verb_list
 from pipeline.cli.start import verb_run
 from pipeline.errors import UsageError
+from pipeline.results.records import FORMAT
 from pipeline.sweep.creation import create_sweep
 from support.command import pipeline, write
 
@@ -113,10 +114,10 @@ def test_a_new_folder_holds_the_points_the_flags_and_the_config(typed, tmp_path,
 
 @pytest.mark.parametrize("verb", ["status", "resume", "cancel", "collect", "ui", "compare"])
 def test_a_folder_from_a_newer_format_is_refused_and_left_alone(tmp_path, verb):
-    path = write(tmp_path / "newer" / "sweep.json", json.dumps({"format": 2}))
+    path = write(tmp_path / "newer" / "sweep.json", json.dumps({"format": FORMAT + 1}))
     ran = pipeline(verb, *["newer"] * (2 if verb == "compare" else 1), cwd=tmp_path, timeout=120)
     assert (ran.status, ran.stderr.count("\n")) == (2, 1)
-    assert "format 2" in ran.stderr
+    assert f"format {FORMAT + 1}" in ran.stderr
     assert list(path.parent.iterdir()) == [path]
 
 

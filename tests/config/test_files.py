@@ -20,7 +20,7 @@ SAME_SWEEP = {
     "no-break spaces": SWEEP.replace(" ", "\xa0").encode(),
     "document markers": f"---\n{SWEEP}---\n".encode(),
     "case and dotted keys": b"Workload: LOSS\nDevices: 2,3\nsize: 6.4e4\nTiming.Samples: '5'\ncluster:\nexclude:\n",
-    "flow style": b"{workload: loss, devices: 2,3, size: 064000, timing: {samples: 5}}",
+    "flow style": b"{workload: loss, devices: [2,3], size: 064000, timing: {samples: 5}}",
     "range in a list": b"{workload: [loss], devices: [range(2, 4)], size: 64_000, timing.samples: 5}",
     "own variable": b"{Rows: 64k, workload: loss, devices: [2, 3], size: '${Rows}', timing.samples: 5}",
     "anchor": b"_base: &base {devices: [2, 3], size: 64k}\ngrids: [{<<: *base, workload: loss, timing.samples: 5}]",
@@ -67,7 +67,7 @@ def test_a_file_finds_its_workload_beside_itself(typed, tmp_path, line):
 
 def test_each_layer_overrides_the_one_below(typed, tmp_path):
     write(tmp_path / "conf/config.yaml", "{defaults: [cluster: site], size: 1, devices: 1, timeout_s: 1, out: here}")
-    write(tmp_path / "conf/cluster/site.yaml", "{partition: gpu, time: '1:00:00', env: {A: 010}, gpus-per-node: 4}")
+    write(tmp_path / "conf/cluster/site.yaml", "{partition: gpu, time: '1:00:00', env: {A: 010}, gpus_per_node: 4}")
     write(
         tmp_path / "conf/sweep/my.yaml", "{cluster: {time: 2h, env: {B: on}}, size: 2, grids: [{devices: 2, size: 3}]}"
     )
@@ -86,7 +86,7 @@ def test_a_file_builds_on_another_sweep(points, tmp_path, way):
 
 
 def test_xla_flags_in_a_file(typed, tmp_path):
-    write(tmp_path / "my.yaml", "grids:\n- xla_flags: {off: , on: --xla_a=x,y}\n- size: 1")
+    write(tmp_path / "my.yaml", "grids:\n- xla_flags: {off: , on: '--xla_a=x,y'}\n- size: 1")
     flags = [grid.xla_flags for grid in typed("+sweep=my xla_flags.more=--xla_b").config.grids]
     assert flags == [{"off": "", "on": "--xla_a=x,y", "more": "--xla_b"}, {"more": "--xla_b"}]
     assert [grid.xla_flags for grid in typed("+sweep=my xla_flags={a:--b}").config.grids] == [{"a": "--b"}] * 2
@@ -134,6 +134,7 @@ def test_a_sweep_hidden_by_a_built_in_is_refused(typed, refusal, tmp_path, folde
         b"size: 10.000": "size=10.000 in my.yaml could be read in two ways",
         b"size: 1\nsize: 2": "my.yaml:2 is not valid YAML: 'size' is given twice.",
         b"size: 1\nSize: 2": "size is given twice in my.yaml",
+        b"{devices: 1,2}": "brackets round its list",
         b"timing: {samples:3}": "needs a colon and a space",
         b"timing:\n\tsamples: 3": "my.yaml:2 is not valid YAML: it has a tab",
         b"size=1": "must hold `key: value` lines",

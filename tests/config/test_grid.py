@@ -79,7 +79,7 @@ OVERRIDDEN = {
     "workload=loss strategy=jit devices=1,4 size=1k scaling=weak": cells("loss", "jit", [1], [1000])
     | cells("loss", "jit", [4], [4000]),
     "workload=loss strategy=jit devices=4 size=1,2 scaling=weak exclude={size:2}": cells("loss", "jit", [4], [4]),
-    "+sweep=loss 'exclude=[{size: 1M}, {workload: loss.py, devices: 2,4}]'": with_single(
+    "+sweep=loss 'exclude=[{size: 1M}, {workload: loss.py, devices: [2,4]}]'": with_single(
         "loss", STANDARD, [1], [10**4, 10**5]
     ),
 }

@@ -55,7 +55,6 @@ def test_build_gets_what_the_users_own_hydra_program_would(points, tmp_path, wor
     [
         "+model=small,large",
         "model=[SMALL,large.yaml]",
-        "+model@params.model=small,large",
         "{model: [small, large]}",
         "{grids: [{model: small}, {model: large}]}",
         "{hydra: {sweeper: {params: {+model: 'small,large'}}}}",
@@ -63,7 +62,7 @@ def test_build_gets_what_the_users_own_hydra_program_would(points, tmp_path, wor
     ],
 )
 def test_ways_to_sweep_a_group(points, tmp_path, way):
-    write(tmp_path / "a.yaml", "defaults: [/model@params.model: small]")
+    write(tmp_path / "a.yaml", "defaults: [/model: small]")
     write(tmp_path / "b.yaml", "{include: a, model: large}")
     write(tmp_path / "my.yaml", way)
     found = points(f"{ONE} {'+sweep=my' if way[0] == '{' else way}")

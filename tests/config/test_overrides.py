@@ -12,9 +12,9 @@ from pipeline.resources import JOBS
         "devices=2,3",
         "-m devices=2,3",
         "devices=[2,3] --multirun",
-        "plan devices = [2, 3]",
+        "plan 'devices=[2, 3]'",
         "+devices=range(2,4)",
-        "++DEVICES=2, 3",
+        "++DEVICES=2,3",
         "\"devices='2,3'\"",
         "+most=3 'devices=[2,${most}]'",
         "hydra.mode=MULTIRUN hydra.sweeper.params.devices=2,3",
@@ -28,7 +28,7 @@ def test_spellings_of_an_axis(typed, line):
 
 def test_values_of_the_other_keys(typed):
     config = typed(
-        "Scaling=WEAK processes=1,per-node timing={samples:1k} timing.budget_s=500ms timeout-s=10min detach=yes "
+        "Scaling=WEAK processes=1,per_node timing={samples:1k} timing.budget_s=500ms timeout_s=10min detach=yes "
         "fail_on=Full_Gather,wont_fit min_difference=10% device_memory=40GiB tracking.uri=None out=007 "
         "target=H100 target.device_memory_size=40e9 target.memory_fraction=0.9"
     ).config
@@ -53,7 +53,7 @@ def test_slurm_settings_keep_their_text(typed):
 @pytest.mark.parametrize(
     "line",
     [
-        "'xla_flags={base: null, Fast: --xla_a=1 --xla_b=x,y}'",
+        "'xla_flags={base: null, Fast: \"--xla_a=1 --xla_b=x,y\"}'",
         "\"xla_flags={base:'',Fast:['--xla_a=1','--xla_b=x,y']}\"",
         "xla_flags.base= '+xla_flags.Fast=--xla_a=1 --xla_b=x,y' xla_flags.z=--z ~xla_flags.z",
     ],
@@ -137,6 +137,9 @@ def test_a_tilde_goes_back_to_the_default(typed):
         "pln": "did you mean 'plan'?",
         "quick": "did you mean '+sweep=quick'?",
         "my.py": "did you mean 'workload=my.py'?",
+        "devices=1, 2": "part values with commas",
+        "exclude={devices:1,2}": "must be a mapping",
+        "timeout-s=1": "did you mean 'timeout_s'?",
         "devices=1 2 4": "part values with commas",
         "--devices 2": "without dashes, as devices=2.",
         "--multi-run": "did you mean '--multirun'?",

@@ -112,7 +112,7 @@ def ranges(values: Collection[int], universe: Sequence[int]) -> list[str]:
     return parts
 
 
-class Grid:
+class GridPhrases:
     """Names parts of one workload's grid, at one set of parameters. A range covers only values that the grid holds."""
 
     def __init__(self, points: Sequence[Record]) -> None:

@@ -14,7 +14,7 @@ TIE = 0.10
 
 
 @dataclass(frozen=True)
-class Standing:
+class PredictedRanking:
     """Of the rivals that fit, each list from the fastest down."""
 
     best: list[Record]  # the leader and those that tie with it; none if every time is only a lower bound
@@ -42,7 +42,7 @@ def pace(record: Record) -> float:
     return work / predicted_of(record)["time_s"]
 
 
-def standing(rivals: Sequence[Record]) -> Standing:
+def standing(rivals: Sequence[Record]) -> PredictedRanking:
     """For one of `selection.contests`."""
     by_work = all(map(work_of, runnable(rivals)))
 
@@ -52,7 +52,7 @@ def standing(rivals: Sequence[Record]) -> Standing:
     ranked = sorted(runnable(rivals), key=seconds)
     reach = (1 + TIE) * next((seconds(record) for record in ranked if not is_bound(record)), math.inf)
     near = [record for record in ranked if seconds(record) <= reach]
-    return Standing([r for r in near if not is_bound(r)], ranked[len(near) :], [r for r in near if is_bound(r)])
+    return PredictedRanking([r for r in near if not is_bound(r)], ranked[len(near) :], [r for r in near if is_bound(r)])
 
 
 def scaling_curves(points: Sequence[Record]) -> list[list[Record]]:

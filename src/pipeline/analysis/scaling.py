@@ -38,7 +38,7 @@ class Family:
 
 
 @dataclass(frozen=True)
-class Step:
+class ScalingStep:
     record: Record
     speedup: Ratio  # work done in a second, over the base's
     efficiency: Ratio  # the same for each device
@@ -52,9 +52,9 @@ class Series:
     mode: Mode
     size: int  # per device under weak scaling; 0 for a script that has none
     base: Record  # the fastest point on one device, or else on the fewest
-    steps: list[Step]  # of every strategy, by device count
+    steps: list[ScalingStep]  # of every strategy, by device count
 
-    def fastest_steps(self) -> list[Step]:
+    def fastest_steps(self) -> list[ScalingStep]:
         by_count = grouped(self.steps, lambda step: step.record["devices"])
         return [min(steps, key=lambda step: time_of(step.record)["median_s"]) for steps in by_count.values()]
 
@@ -63,8 +63,8 @@ class Series:
 class Payoff:
     """How far adding devices pays."""
 
-    last: Step  # the fastest point on the last count that paid
-    beyond: Step | None  # the most promising point on more devices, if any was measured
+    last: ScalingStep  # the fastest point on the last count that paid
+    beyond: ScalingStep | None  # the most promising point on more devices, if any was measured
     gain: Ratio | None  # of `beyond` over `last`
     certain: bool  # False if `beyond` may pay after all, and only its samples fail to show it
 
@@ -115,9 +115,9 @@ def payoff(series: Series, min_difference: float) -> Payoff:
     return Payoff(last, beyond, _speedup(beyond.record, last.record, series.mode), certain=doubtful is None)
 
 
-def _step(record: Record, base: Record, mode: Mode) -> Step:
+def _step(record: Record, base: Record, mode: Mode) -> ScalingStep:
     speedup = Ratio(1.0, 1.0, 1.0) if record is base else _speedup(record, base, mode)
-    return Step(record, speedup, speedup.scaled(base["devices"] / record["devices"]))
+    return ScalingStep(record, speedup, speedup.scaled(base["devices"] / record["devices"]))
 
 
 def _speedup(record: Record, base: Record, mode: Mode) -> Ratio:

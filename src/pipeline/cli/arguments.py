@@ -123,10 +123,10 @@ def _parse_ours(argv: Sequence[str]) -> Arguments:
         elif not verb_given and word.lower() in (*VERBS, "help"):
             arguments.verb, verb_given = word.lower(), True
             arguments.flags |= {"--help"} if word.lower() == "help" else set()
-        elif arguments.verb in _TAKE_FOLDERS and _is_folder(word, words):
+        elif arguments.verb in _TAKE_FOLDERS and _is_folder(word):
             arguments.folders.append(_path(word))
-        elif "=" in word or re.fullmatch(r"~([^/]+|\w[\w/@-]+)", word) or (words and words[0].startswith("=")):
-            arguments.overrides.append(_rejoined(word, words))
+        elif "=" in word or re.fullmatch(r"~([^/]+|\w[\w/@-]+)", word):
+            arguments.overrides.append(word)
         elif not _asks_for_help(argv):
             raise UsageError(_about_stray(word, arguments, verb_given))
     if not _asks_for_help(argv):
@@ -142,26 +142,9 @@ def _path(word: str) -> Path:
     return Path(os.path.expanduser(word))  # noqa: PTH111 (Path's raises on an unknown user)
 
 
-def _is_folder(word: str, following: list[str]) -> bool:
-    keyed = re.match(r"[+~]*[\w.-]+=", word) or (following and following[0].startswith("="))
+def _is_folder(word: str) -> bool:
+    keyed = re.match(r"[+~]*[\w.-]+=", word)
     return not keyed or os.path.exists(word)  # noqa: PTH110 (Path's raises on a name that is too long)
-
-
-def _rejoined(override: str, following: list[str]) -> str:
-    """The shell cuts `devices = [1, 2, 4]` at its spaces."""
-    while following:
-        word = following[0]
-        is_value = "=" not in word and not word.startswith(("-", "~")) and word.lower() not in VERBS
-        unclosed = sum(map(override.count, "[({")) > sum(map(override.count, "])}"))
-        if unclosed and any(closer in later for later in following for closer in "])}"):
-            override += " " + following.pop(0)
-        elif word.startswith(("=", ",")) or (
-            is_value and (override[-1] == "," or override.find("=") == len(override) - 1)
-        ):
-            override += following.pop(0)
-        else:
-            break
-    return override
 
 
 def _about_stray(word: str, arguments: Arguments, verb_given: bool) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.text import Text
 
-from pipeline.analysis.comparison import Change, Comparison, compare
+from pipeline.analysis.comparison import PointChange, SweepComparison, compare
 from pipeline.analysis.comparison.changes import Kind
 from pipeline.analysis.phrases import point_name
 from pipeline.analysis.selection import grouped
@@ -87,7 +87,7 @@ def compare_results(old: Results, new: Results, fail_on: Sequence[str], console:
     return 0
 
 
-def _without_repeats(comparison: Comparison) -> list[Change]:
+def _without_repeats(comparison: SweepComparison) -> list[PointChange]:
     reported = {(change.point["id"], change.kind) for change in comparison.changes}
     return [
         change for change in comparison.changes if (change.point["id"], _IMPLIED_BY.get(change.code)) not in reported

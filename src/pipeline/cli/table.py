@@ -32,7 +32,7 @@ _WIDEST_AXIS = 40
 
 
 @dataclass(frozen=True)
-class _Column:
+class _TerminalColumn:
     title: str
     cell: Callable[[Record], str | None]
     left: bool = False
@@ -79,7 +79,7 @@ def show_rows(titles: Sequence[str], rows: Sequence[Sequence[str]], left: Sequen
     console.print(Text("\n").join(lines))
 
 
-def _axes(records: Sequence[Record]) -> list[_Column]:
+def _axes(records: Sequence[Record]) -> list[_TerminalColumn]:
     axes = {record["id"]: Axes.of(record).flat(Role.PROBLEM | Role.CONTENDER) for record in records}
     groups = by_workload(records).values()
     varied = [name for points in groups for name in varying(axes[point["id"]] for point in points)]
@@ -95,16 +95,18 @@ def _axes(records: Sequence[Record]) -> list[_Column]:
     plain = [name for name in PLAIN_AXES if name != "size"]
     names = dict.fromkeys(name for name in (*plain, *varied) if name != "size" and not name.startswith("mesh."))
     return [
-        *(_Column(name, functools.partial(value, name), left=True) for name in names),
-        _Column("size", lambda r: f"{r['size']:,}" if r["size"] else None),
-        _Column("size/device", lambda r: f"{nominal_size(r):,}" if r["size"] and r["scaling"] == "weak" else None),
-        _Column("devices", lambda r: str(r["devices"])),
-        *[_Column("procs", lambda r: str(r["processes"]))] * any(record["processes"] > 1 for record in records),
-        *[_Column("mesh", cells.mesh_text, left=True)] * cells.meshes_tell(records),
+        *(_TerminalColumn(name, functools.partial(value, name), left=True) for name in names),
+        _TerminalColumn("size", lambda r: f"{r['size']:,}" if r["size"] else None),
+        _TerminalColumn(
+            "size/device", lambda r: f"{nominal_size(r):,}" if r["size"] and r["scaling"] == "weak" else None
+        ),
+        _TerminalColumn("devices", lambda r: str(r["devices"])),
+        *[_TerminalColumn("procs", lambda r: str(r["processes"]))] * any(record["processes"] > 1 for record in records),
+        *[_TerminalColumn("mesh", cells.mesh_text, left=True)] * cells.meshes_tell(records),
     ]
 
 
-def _measures(results: Results) -> list[_Column]:
+def _measures(results: Results) -> list[_TerminalColumn]:
     records = results["points"]
     places, units, hours = (
         standings(records, min_difference(results)),
@@ -113,22 +115,22 @@ def _measures(results: Results) -> list[_Column]:
     )
     marked = "predicted " * any(record["predicted"] for record in records)
     return [
-        _Column("status", _status, left=True),
-        _Column("median", lambda r: r["time"] and format_seconds(r["time"]["median_s"])),
-        _Column("95%", _interval),
-        _Column("predicted", functools.partial(cells.predicted_text, "time_s")),
-        _Column("compute", functools.partial(cells.predicted_text, "compute_s")),
-        _Column("exposed", functools.partial(cells.predicted_text, "exposed_s")),
-        _Column("util", cells.utilisation_text),
-        *(_Column(f"{marked}{unit}/s", functools.partial(cells.throughput_text, unit)) for unit in units),
+        _TerminalColumn("status", _status, left=True),
+        _TerminalColumn("median", lambda r: r["time"] and format_seconds(r["time"]["median_s"])),
+        _TerminalColumn("95%", _interval),
+        _TerminalColumn("predicted", functools.partial(cells.predicted_text, "time_s")),
+        _TerminalColumn("compute", functools.partial(cells.predicted_text, "compute_s")),
+        _TerminalColumn("exposed", functools.partial(cells.predicted_text, "exposed_s")),
+        _TerminalColumn("util", cells.utilisation_text),
+        *(_TerminalColumn(f"{marked}{unit}/s", functools.partial(cells.throughput_text, unit)) for unit in units),
         # On one device count they would only repeat the time.
-        *[_Column(f"GPU-h/{hours.amount}", hours.text)] * (len({record["devices"] for record in records}) > 1),
-        _Column("rank", lambda r: cells.rank_text(places.get(r["id"]))),
-        _Column("bus", cells.bus_text),
-        _Column("memory", cells.memory_text),
-        _Column("fits", cells.fits_text),
-        _Column("sent", cells.sent_text),
-        _Column("findings", cells.finding_codes, left=True),
+        *[_TerminalColumn(f"GPU-h/{hours.amount}", hours.text)] * (len({record["devices"] for record in records}) > 1),
+        _TerminalColumn("rank", lambda r: cells.rank_text(places.get(r["id"]))),
+        _TerminalColumn("bus", cells.bus_text),
+        _TerminalColumn("memory", cells.memory_text),
+        _TerminalColumn("fits", cells.fits_text),
+        _TerminalColumn("sent", cells.sent_text),
+        _TerminalColumn("findings", cells.finding_codes, left=True),
     ]
 
 

@@ -57,14 +57,12 @@ def find_config(group: str, name: str, config_dirs: Sequence[Path], asker: Path 
     folders = [resources.CONF / group, *(folder / group for folder in config_dirs)]
     if group == "sweep" and name.lower().endswith(".py"):
         raise UsageError(f"a sweep is a YAML file; did you mean 'workload={name}'?")
-    if name.lower().endswith((*YAML, ".json")) or "/" in name:
+    if name.lower().endswith(YAML) or "/" in name:
         bases = [base] if name.startswith(".") else [base, *folders[1:], *config_dirs]
         return _existing(f"{group} file", name, YAML, bases, [path.stem for path in config_files(group)])
     nearby = [*config_dirs, base]
     found = _named(name, folders + (nearby if group == "sweep" else []), asker) or _named(name, nearby, asker)
     if not found:
-        if is_file(base / name):
-            return (base / name).resolve()
         choices = [path.stem for path in config_files(group, config_dirs)]
         hint = "add --config-dir conf." if _named(name, [base / "conf" / group]) else suggestion(name, choices)
         raise UsageError(f"unknown {group} '{name}'; {hint}")

@@ -41,7 +41,7 @@ class Words:
     primary: Path | None
     notes: list[str]
 
-    def requests(self) -> Generator[source.Request, None, None]:
+    def requests(self) -> Generator[source.CompositionRequest, None, None]:
         return source.requests(self.typed, self.groups, self.primary, self.notes)
 
 

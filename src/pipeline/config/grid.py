@@ -12,7 +12,7 @@ from typing import TypeVar
 from pipeline.config import scripts
 from pipeline.config.names import excludes, refuse_unknown_names
 from pipeline.config.quantities import LARGEST_COUNT, MAX_POINTS
-from pipeline.config.sections import ALL_STRATEGIES, PER_DEVICE, PER_NODE, Grid
+from pipeline.config.sections import ALL_STRATEGIES, PER_DEVICE, PER_NODE, GridConfig
 from pipeline.errors import UsageError
 from pipeline.results.axes import FAMILIES, Value
 from pipeline.results.commands import parse_command
@@ -63,7 +63,7 @@ class Machines:
         return None
 
 
-def workload_paths(grids: Sequence[Grid]) -> dict[str, Path]:
+def workload_paths(grids: Sequence[GridConfig]) -> dict[str, Path]:
     """The workloads by name. Also refuses what is wrong with the grids before any workload is opened."""
     paths: dict[str, Path] = {}
     for grid in grids:
@@ -86,7 +86,7 @@ def workload_paths(grids: Sequence[Grid]) -> dict[str, Path]:
     return paths
 
 
-def script_infos(grids: Sequence[Grid]) -> dict[str, WorkloadInfo]:
+def script_infos(grids: Sequence[GridConfig]) -> dict[str, WorkloadInfo]:
     """The scripts by name. All that is known of one before it runs is in its command."""
     origins = {Path(path).stem: path for grid in grids for path in grid.workload}
     infos: dict[str, WorkloadInfo] = {}
@@ -101,11 +101,11 @@ def script_infos(grids: Sequence[Grid]) -> dict[str, WorkloadInfo]:
     return infos
 
 
-def _parameters_used(grid: Grid) -> list[str]:
+def _parameters_used(grid: GridConfig) -> list[str]:
     return [name.split(".")[1] for name in grid.placeholders if name.startswith("params.")]
 
 
-def global_sizes(grids: Sequence[Grid], workload: Path) -> set[int]:
+def global_sizes(grids: Sequence[GridConfig], workload: Path) -> set[int]:
     """The smallest and the largest size of each grid that holds the workload."""
     return {
         pick(grid.size) * (pick(grid.devices) if grid.scaling == "weak" else 1)
@@ -115,7 +115,7 @@ def global_sizes(grids: Sequence[Grid], workload: Path) -> set[int]:
     }
 
 
-def argument_sets(grids: Sequence[Grid], workload: Path) -> list[dict[str, Value]]:
+def argument_sets(grids: Sequence[GridConfig], workload: Path) -> list[dict[str, Value]]:
     """The distinct keywords for the workload's `build`, among them any that it does not take."""
     sets = (
         arguments
@@ -130,7 +130,7 @@ def argument_sets(grids: Sequence[Grid], workload: Path) -> list[dict[str, Value
     return list({json.dumps(arguments, sort_keys=True): arguments for arguments in sets}.values())
 
 
-def flag_sets(grids: Sequence[Grid]) -> dict[str, str]:
+def flag_sets(grids: Sequence[GridConfig]) -> dict[str, str]:
     sets: dict[str, str] = {}
     for name, flags in (item for grid in grids for item in grid.xla_flags.items()):
         if sets.setdefault(name, flags) != flags:
@@ -139,7 +139,10 @@ def flag_sets(grids: Sequence[Grid]) -> dict[str, str]:
 
 
 def expand(
-    grids: Sequence[Grid], workloads: Mapping[str, WorkloadInfo], machines: Machines, borrowed: Collection[str] = ()
+    grids: Sequence[GridConfig],
+    workloads: Mapping[str, WorkloadInfo],
+    machines: Machines,
+    borrowed: Collection[str] = (),
 ) -> list[Point]:
     """A workload may lack the `borrowed` strategies and axes, as under `+sweep=quick workload=my.py`."""
     refuse_unknown_names(grids, workloads, borrowed)
@@ -166,7 +169,7 @@ def expand(
 
 
 def omissions(
-    grids: Sequence[Grid], workloads: Mapping[str, WorkloadInfo], machines: Machines, points: Sequence[Point]
+    grids: Sequence[GridConfig], workloads: Mapping[str, WorkloadInfo], machines: Machines, points: Sequence[Point]
 ) -> list[str]:
     """Notes on what was asked for and is not among the points."""
     present = {point.workload for point in points}
@@ -192,7 +195,7 @@ def omissions(
     return notes
 
 
-def _why_empty(grids: Sequence[Grid], workloads: Mapping[str, WorkloadInfo], machines: Machines) -> str:
+def _why_empty(grids: Sequence[GridConfig], workloads: Mapping[str, WorkloadInfo], machines: Machines) -> str:
     if not any(_strategies(grid, workloads[name]) for grid in grids for name in grid.names):
         return f"the sweep's strategies are not those of {listed(workloads)}; add strategy=all"
     if any(machines.processes(devices, grid.processes) for grid in grids for devices in grid.devices):
@@ -200,7 +203,7 @@ def _why_empty(grids: Sequence[Grid], workloads: Mapping[str, WorkloadInfo], mac
     return "no value of processes divides a value of devices"
 
 
-def _strategies(grid: Grid, workload: WorkloadInfo) -> list[str]:
+def _strategies(grid: GridConfig, workload: WorkloadInfo) -> list[str]:
     by_lower = {strategy.lower(): strategy for strategy in workload.strategies}
     wanted = [name.lower() for name in grid.strategy or by_lower]
     if ALL_STRATEGIES in wanted and ALL_STRATEGIES not in by_lower:
@@ -208,7 +211,7 @@ def _strategies(grid: Grid, workload: WorkloadInfo) -> list[str]:
     return [by_lower[name] for name in wanted if name in by_lower]
 
 
-def _points(grid: Grid, workloads: Mapping[str, WorkloadInfo], machines: Machines) -> Iterator[Point]:
+def _points(grid: GridConfig, workloads: Mapping[str, WorkloadInfo], machines: Machines) -> Iterator[Point]:
     flag_names: list[str | None] = [*grid.xla_flags] or [None]
     environments = [{name: text for name, text in env.items() if text is not None} for env in combinations(grid.env)]
     sizes: Sequence[int | None] = [None] if grid.script and "size" not in grid.placeholders else grid.size
@@ -247,7 +250,7 @@ def _points(grid: Grid, workloads: Mapping[str, WorkloadInfo], machines: Machine
                     )
 
 
-def _script(grid: Grid, values: Mapping[str, Value]) -> Script | None:
+def _script(grid: GridConfig, values: Mapping[str, Value]) -> Script | None:
     if grid.script is None:
         return None
     command = [scripts.filled(word, values) for word in grid.script]
@@ -259,7 +262,7 @@ def combinations(axes: Mapping[str, Sequence[T]]) -> list[dict[str, T]]:
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 
 
-def _labelled(grid: Grid, arguments: Mapping[str, Value]) -> dict[str, Value]:
+def _labelled(grid: GridConfig, arguments: Mapping[str, Value]) -> dict[str, Value]:
     """A label such as `model` or `model.layers` stands for the whole of `model`."""
     heads = {label: re.split(r"[./]", label)[0] for label in grid.labels}
     kept = [label for label, head in heads.items() if head in arguments or (arguments and head not in grid.params)]
@@ -284,7 +287,7 @@ def _as_in_grid(point: Point) -> dict[str, Value]:
     return point.flat() | ({"size": point.size // point.devices} if point.size and point.scaling == "weak" else {})
 
 
-def _cells(grid: Grid) -> int:
+def _cells(grid: GridConfig) -> int:
     axes: list[Sized | None] = [grid.workload, grid.strategy, grid.devices, grid.processes, grid.size, grid.xla_flags]
     axes += [*grid.params.values(), *grid.mesh.values(), *grid.env.values()]
     lengths = [len(axis) for axis in axes if axis]

@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from pipeline.config import schema
-from pipeline.config.sections import Cluster, Config, Grid, Search, Timing, Tracking
+from pipeline.config.sections import Cluster, Config, GridConfig, SearchConfig, Timing, Tracking
 from pipeline.targets import Target
 from pipeline.wording import listed
 
@@ -14,17 +14,17 @@ GROUPS = ("cluster", "target")
 SECTIONS = (*GROUPS, "timing", "tracking", "search")
 AXES = ("workload", "strategy", "devices", "processes", "size", "xla_flags")
 LOCAL_KEYS = ("kind", "platform", "env", "max_retries", "startup_timeout_s")  # of a cluster; only SLURM has the rest
-GRID_KEYS = tuple(schema.readers(Grid))
+GRID_KEYS = tuple(schema.readers(GridConfig))
 # Mappings whose keys are the user's to choose.
 OPEN = ("xla_flags", "params", "mesh", "env", "labels", "work", "cluster.env", "cluster.sbatch")
 VERBATIM = ("script", "work")  # their text is never interpolated, so Hydra is not given it
 
 READERS: dict[str, schema.Reader[Any]] = {
-    **schema.readers(Grid),
+    **schema.readers(GridConfig),
     **schema.readers(Config),
     **schema.readers(Timing, "timing."),
     **schema.readers(Tracking, "tracking."),
-    **schema.readers(Search, "search."),
+    **schema.readers(SearchConfig, "search."),
     **schema.readers(Cluster, "cluster."),
     **{f"target.{field.name}": lambda value: value for field in dataclasses.fields(Target)},  # checked as a whole
 }
@@ -68,10 +68,8 @@ def section_of(key: str) -> str | None:
 
 
 def spelled(key: str) -> str:
-    """Our spelling of a key in any letter case, with - for _. The user's own names stay as they are."""
-    # A group is composed where any Hydra program has it, so that ${model.width} works, and moves to `params` later.
-    key = re.sub(r"^([\w-]+)@\1$", r"\1", key.replace("@params.", "@"))
-    ours = "".join("_" if character == "-" else character.lower()[0] for character in key.strip())
+    """Our spelling of a key in any letter case. The user's own names stay as they are."""
+    ours = "".join(character.lower()[0] for character in key.strip())
     if section := section_of(ours):
         return section + key.strip()[len(section) :]
     return ours if ours.replace("/", ".").partition(".")[0] in TOP_LEVEL else key.strip()

@@ -1,11 +1,11 @@
-"""Bounds on what a small file can grow into. Each is far above real use, and is reached within a second."""
+"""Bounds on what a small file can grow into. Each is far above real use."""
 
 import contextlib
 import functools
+import graphlib
 import itertools
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable
 
 import yaml
 
@@ -18,12 +18,12 @@ INTERPOLATION_DEPTH = 10
 USES_OF_A_FILE = 50  # by the defaults lists of one composition
 COMPOSITIONS = 1_000
 VARIANTS = 10_000  # of the values that go into composed parameters
-INTERPOLATIONS = 2_000  # for one grid
-CHARACTERS = 1_000_000  # that aliases add to a file, or that a grid's interpolations yield
+INTERPOLATIONS = 10_000  # for one composition
+CHARACTERS = 1_000_000  # that aliases add to a file, or that interpolations yield
 
 
-class _SpentError(BaseException):
-    """No Exception, which OmegaConf would wrap or, under `oc.select`, swallow."""
+_REFERENCE = re.compile(r"""\$\{\s*(?:oc\.([\w.]+):\s*(?:\$\{|['"])?)?(\.*)([\w.\[\]-]*)""")
+_Path = tuple[str, ...]
 
 
 def measure_yaml(text: str, path: object) -> None:
@@ -66,59 +66,62 @@ def measure_text(text: str, path: object) -> None:
         raise UsageError(f"{path} has an interpolation that is nested more than {INTERPOLATION_DEPTH} deep.")
 
 
-@functools.cache
-def _parsed(text: str) -> Any:
-    """OmegaConf parses an interpolation again at every use, which is most of its time."""
-    from omegaconf import grammar_parser
+class Growth:
+    """What one composition's files and words would grow into, counted from their text before Hydra acts on it."""
 
-    return grammar_parser.parse(text)
+    def __init__(self) -> None:
+        self._trees: list[object] = []
+        self._includers: dict[str, list[str]] = {}
+        self._costs: dict[tuple[int, _Path], tuple[int, int]] = {}
+
+    def add_includes(self, name: str, included: Iterable[str]) -> str | None:
+        """Returns a file that is now included by itself, or too often."""
+        for each in included:
+            self._includers.setdefault(each, []).append(name)
+        uses: dict[str, int] = {}
+        try:
+            for each in graphlib.TopologicalSorter(self._includers).static_order():
+                uses[each] = sum(uses[includer] for includer in self._includers.get(each, ())) or 1
+        except graphlib.CycleError:
+            return name
+        return next((each for each, count in uses.items() if count > USES_OF_A_FILE), None)
+
+    def add_values(self, tree: object, where: object) -> None:
+        self._trees.append(tree)
+        self._costs.clear()
+        if "${" not in (text := str(self._trees)):
+            return
+        costs = [self._cost(number, (), each) for number, each in enumerate(self._trees)]
+        steps, characters = map(sum, zip(*costs, strict=True))
+        if steps > INTERPOLATIONS or characters > len(text) + CHARACTERS:
+            raise UsageError(
+                f"with {where}, the interpolations pass the limit of {INTERPOLATIONS:,} steps or "
+                f"{CHARACTERS:,} characters; write the values out."
+            )
+
+    def _cost(self, tree: int, path: _Path, node: object) -> tuple[int, int]:
+        """OmegaConf resolves a reference anew at every use."""
+        if (tree, path) not in self._costs:
+            self._costs[tree, path] = 0, 0  # a circle is OmegaConf's to report
+            parts = [self._cost(tree, (*path, name), child) for name, child in _children(node).items()]
+            if not parts:
+                parts = [(0, len(str(node))), *(self._referred(path, *each) for each in _REFERENCE.findall(str(node)))]
+            self._costs[tree, path] = sum(steps for steps, _ in parts), sum(length for _, length in parts)
+        return self._costs[tree, path]
+
+    def _referred(self, origin: _Path, resolver: str, dots: str, key: str) -> tuple[int, int]:
+        """Where a file will lie is not known yet, so any end of the path counts, in any file."""
+        path = (*(origin[: -len(dots)] if dots else ()), *re.findall(r"[\w-]+", key))
+        costs = [(0, 0)]
+        for (tree, node), start in itertools.product(enumerate(self._trees), range(len(path))):
+            found = functools.reduce(lambda parent, name: _children(parent).get(name), path[start:], node)
+            if resolver == "create" and isinstance(found, str):
+                with contextlib.suppress(yaml.YAMLError):
+                    measure_yaml(found, "the text given to oc.create")
+            costs += [] if found is None else [self._cost(tree, path[start:], found)]
+        return 1 + max(steps for steps, _ in costs), max(length for _, length in costs)
 
 
-@contextlib.contextmanager
-def bounded_interpolation() -> Iterator[None]:
-    """OmegaConf resolves a reference anew at every use and has no limit or hook, so its visitor is wrapped."""
-    from omegaconf import base
-    from omegaconf.grammar_visitor import GrammarVisitor
-
-    visit, parse = GrammarVisitor.visitInterpolation, vars(base)["parse"]
-    count = characters = 0
-
-    def counted(visitor: GrammarVisitor, context: Any) -> Any:
-        nonlocal count, characters
-        count += 1
-        value = visit(visitor, context)
-        text = str(value)
-        characters += len(text) + 20 * text.count(",")  # an item of a list takes longer than a letter
-        if count > INTERPOLATIONS or characters > CHARACTERS:
-            raise _SpentError(context.getText())
-        return value
-
-    GrammarVisitor.visitInterpolation = counted  # type: ignore[method-assign, assignment]
-    vars(base)["parse"] = _parsed
-    try:
-        yield
-    except _SpentError as error:
-        raise UsageError(
-            f"the interpolations that lead to {str(error)[:80]} pass the limit of {INTERPOLATIONS:,} steps or "
-            f"{CHARACTERS:,} characters; write the value out."
-        ) from None
-    finally:
-        vars(base)["parse"] = parse
-        GrammarVisitor.visitInterpolation = visit  # type: ignore[method-assign]
-
-
-def bound_parsing_resolvers() -> None:
-    """`oc.create` and `oc.decode` parse text, which may hold aliases or interpolations of its own."""
-    from omegaconf import OmegaConf
-    from omegaconf.resolvers import oc
-
-    def create(value: object, _parent_: Any) -> Any:
-        measure_yaml(value if isinstance(value, str) else "", "the text given to oc.create")
-        return oc.create(value, _parent_)
-
-    def decode(value: str | None, _parent_: Any, _node_: Any) -> Any:
-        measure_text(f"${{{value}", "the text given to oc.decode")
-        return oc.decode(value, _parent_, _node_)
-
-    OmegaConf.register_new_resolver("oc.create", create, replace=True)
-    OmegaConf.register_new_resolver("oc.decode", decode, replace=True)
+def _children(node: object) -> dict[str, object]:
+    items = node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ()
+    return {str(name): child for name, child in items}

@@ -8,7 +8,7 @@ from typing import Any
 from pipeline.config import catalogue, keys, parameters
 from pipeline.config.groups import Groups
 from pipeline.config.resolution import names_read
-from pipeline.config.sections import Grid, workload_name
+from pipeline.config.sections import GridConfig, workload_name
 from pipeline.config.settings import DEFAULT, Setting
 from pipeline.config.source import Composition
 from pipeline.config.syntax import as_typed, split_items
@@ -104,7 +104,7 @@ def check_exclusions(grids: list[dict[str, Any]], written: list[Setting], groups
             rule["workload"] = [module[name] if module.get(name) in stems else name for name in rule["workload"]]
 
 
-def check_scripts(grids: Sequence[Grid], typed: Sequence[Setting], notes: list[str]) -> None:
+def check_scripts(grids: Sequence[GridConfig], typed: Sequence[Setting], notes: list[str]) -> None:
     if any(grid.script and grid.workload for grid in grids):
         raise UsageError("a script takes the place of `workload`, and both are given; keep one.")
     if not any(grid.script for grid in grids):

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 
 from pipeline.config.parameters import typed
-from pipeline.config.sections import ALL_STRATEGIES, Grid, workload_name
+from pipeline.config.sections import ALL_STRATEGIES, GridConfig, workload_name
 from pipeline.errors import UsageError
 from pipeline.results.axes import Value
 from pipeline.results.points import PER_SHARD_STRATEGIES, WorkloadInfo
@@ -28,7 +28,7 @@ def excludes(rules: Sequence[Mapping[str, Sequence[Value]]], axes: Mapping[str, 
 
 
 def refuse_unknown_names(
-    grids: Sequence[Grid], workloads: Mapping[str, WorkloadInfo], borrowed: Collection[str]
+    grids: Sequence[GridConfig], workloads: Mapping[str, WorkloadInfo], borrowed: Collection[str]
 ) -> None:
     """A strategy must belong to one of the workloads that it is listed for, and an axis to one of the sweep's."""
     for name in dict.fromkeys(name for grid in grids for name in grid.strategy or [] if name not in borrowed):

@@ -11,7 +11,7 @@ MAX_POINTS = 100_000
 LARGEST_COUNT = 2**63 - 1
 
 _NUMBER = re.compile(r"([+-]?(?:\d+(?:_\d+)*(?:\.\d*)?|\.\d+)(?:e[+-]?\d{1,3})?)\s*([kmgt]i?)?", re.I | re.A)
-_POWER = re.compile(r"(\d{1,6})\s*(\*\*|\^|<<)\s*(\d{1,3})", re.A)
+_POWER = re.compile(r"(\d{1,6})\s*\*\*\s*(\d{1,3})", re.A)
 _CALL = re.compile(r"(\w+)\s*\((.*)\)", re.S)
 _SPAN = re.compile(r"(\d+)\s*(?:-|\.\.\.?|:|to)\s*(\d+)", re.A)
 _LONGEST = 200  # characters; Python refuses to convert thousands of digits
@@ -93,8 +93,7 @@ def _number(value: object) -> Fraction:
     product = Fraction(1)
     for factor in re.split(r"(?<!\*)\*(?!\*)", str(value)):
         if power := _POWER.fullmatch(factor.strip()):
-            base, exponent = int(power[1]), int(power[3])
-            product *= base << exponent if power[2] == "<<" else base**exponent
+            product *= int(power[1]) ** int(power[2])
         elif number := _NUMBER.fullmatch(factor.strip()):
             suffix = (number[2] or "").lower()
             unit = (1024 if suffix.endswith("i") else 1000) ** ("kmgt".index(suffix[0]) + 1) if suffix else 1
@@ -105,16 +104,11 @@ def _number(value: object) -> Fraction:
 
 
 def _arguments(text: str, function: str, names: tuple[str, str, str], default: int) -> list[Fraction]:
-    """Two or three numbers, by position or by name."""
     words = split_words(text)
-    given = {}
-    for position, word in zip(names, words, strict=False):
-        name, _, value = word.rpartition("=")
-        given[name.strip().lower() or position] = value
-    if len(given) != len(words) or set(given) not in (set(names), set(names[:2])):
+    if len(words) not in (2, 3):
         raise ValueError(f"must be {function}({', '.join(names[:2])}) or {function}({', '.join(names)})")
     try:
-        return [_number(given.get(name, default)) for name in names]
+        return [_number(word) for word in (*words, default)[:3]]
     except ValueError as error:
         raise ValueError(f"has an argument that {error}") from None
 

@@ -62,14 +62,13 @@ class Resolver:
         OmegaConf.copy_cache(self.clock, config)
         merges = any(isinstance(value, dict) for values in self.axes.values() for value in values)
         for combination in combinations(self.axes):
-            with limits.bounded_interpolation():
-                for key in touched if merges else ():
-                    config[key] = self.content[key]
-                for path, value in combination.items():
-                    OmegaConf.update(config, path, value, merge=_head(path) in self.groups)
-                for name in self.groups if "params" in self.interpolations else ():
-                    config.params[name] = f"${{{name}}}"
-                resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+            for key in touched if merges else ():
+                config[key] = self.content[key]
+            for path, value in combination.items():
+                OmegaConf.update(config, path, value, merge=_head(path) in self.groups)
+            for name in self.groups if "params" in self.interpolations else ():
+                config.params[name] = f"${{{name}}}"
+            resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
             values = self.content | resolved
             self._delete(values)
             yield values, self._grid(values, combination)

@@ -46,7 +46,7 @@ def workload_name(name_or_path: object) -> str:
 
 
 def _processes(value: object) -> list[int | str]:
-    items = [item.lower().replace("per-", "per_") for item in split_words(value)]
+    items = [item.lower() for item in split_words(value)]
     named = [item for item in items if item.startswith("per")]
     for item in named:
         if item not in (PER_NODE, PER_DEVICE):
@@ -101,7 +101,7 @@ def _exclusions(value: object) -> list[dict[str, list[Any]]]:
 def _conditions(rule: Mapping[str, object]) -> Iterator[tuple[str, list[Any]]]:
     for written, values in rule.items():
         head, dot, name = written.partition(".")
-        head = head.lower().replace("-", "_")
+        head = head.lower()
         if head in FAMILIES and not name:
             yield from _conditions({f"{head}.{each}": item for each, item in schema.mapping(values).items()})
             continue
@@ -170,7 +170,7 @@ class Timing:
 
 
 @dataclass(frozen=True)
-class Grid:
+class GridConfig:
     workload: list[str] = key(lambda value: [] if value is None else schema.names(value))
     strategy: list[str] | None = key(optional(schema.words))
     devices: list[int] = key(parse_counts)
@@ -202,7 +202,7 @@ class Grid:
 
 
 @dataclass(frozen=True)
-class Search:
+class SearchConfig:
     keep: int = key(parse_count, default=5)
     budget_s: float | None = key(optional(schema.seconds), default=None)
 
@@ -243,7 +243,7 @@ class Tracking:
 
 @dataclass(frozen=True)
 class Config:
-    grids: list[Grid] = key(lambda grids: [schema.build(Grid, grid) for grid in grids])
+    grids: list[GridConfig] = key(lambda grids: [schema.build(GridConfig, grid) for grid in grids])
     cluster: Cluster = key(lambda value: schema.build(Cluster, value, "cluster."))
     target: Target = key(_target)
     device_memory: int | None = key(optional(parse_bytes))
@@ -253,4 +253,4 @@ class Config:
     out: str | None = key(optional(text))
     tracking: Tracking = key(lambda value: schema.build(Tracking, value, "tracking."))
     profile: bool = key(schema.flag, default=False)
-    search: Search = key(lambda value: schema.build(Search, value, "search."), default=Search())
+    search: SearchConfig = key(lambda value: schema.build(SearchConfig, value, "search."), default=SearchConfig())

@@ -87,7 +87,7 @@ def parse_override(argument: str, groups: Collection[str] = (), file: Path | Non
     match = re.fullmatch(r"\s*(\+{0,2}|~)([^\s=+~][^=]*)(?:=(.*))?", argument, re.S)
     if match is None or (match[3] is None and match[1] != "~"):
         raise UsageError(f"'{argument}' is not of the form key=value; put quotes around a value with spaces.")
-    key, text = keys.spelled(match[2].removesuffix("@_global_")), (match[3] or "").strip()
+    key, text = keys.spelled(match[2]), (match[3] or "").strip()
     if key != "script":
         limits.measure_text(argument, match[2])
     if match[1] == "~":

@@ -4,9 +4,9 @@ import contextlib
 import io
 import math
 import os
+import posixpath
 import re
 import warnings
-from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,7 +29,7 @@ from pipeline import resources
 from pipeline.config import keys, limits, resolvers
 from pipeline.config.groups import Groups
 from pipeline.config.rewriting import NO_FLAGS, Rewriter, renamed, unescaped
-from pipeline.config.settings import Setting
+from pipeline.config.settings import Setting, nested
 from pipeline.config.yaml_files import load_as_hydra_does, load_mapping, package_of
 from pipeline.errors import UsageError
 
@@ -49,15 +49,18 @@ class Composition:
 
 
 @dataclass
-class Request:
+class CompositionRequest:
     """One composition's words, and the files that Hydra has asked for."""
 
     rewriter: Rewriter
     overrides: list[str]
     primary: Path | None
     files: dict[str, tuple[Any, str | None, list[Setting]]] = field(default_factory=dict)
-    uses: Counter[str] = field(default_factory=Counter)
-    counting: bool = True  # until Hydra has composed once
+    growth: limits.Growth = field(default_factory=limits.Growth)
+
+    def __post_init__(self) -> None:
+        typed = [setting for setting in self.rewriter.typed if not self.rewriter.is_choice(setting)]
+        self.growth.add_values(nested(typed), "the command line")
 
     @property
     def sweep(self) -> Path | None:
@@ -73,6 +76,15 @@ class Request:
 
     def read(self, name: str) -> tuple[Any, str | None, list[Setting]]:
         """The content, its package, and the settings that it holds."""
+        if name not in self.files:
+            content, _, _ = self.files[name] = self._rewritten(name)
+            self.growth.add_values(content, self.path(name))
+            if overused := self.growth.add_includes(name, _included(name, content)):
+                often = f"is included more than {limits.USES_OF_A_FILE} times"
+                raise UsageError(f"{self.path(overused) or overused} includes itself, or {often}.")
+        return self.files[name]
+
+    def _rewritten(self, name: str) -> tuple[Any, str | None, list[Setting]]:
         path, group = self.path(name), name.partition("/")[0]
         assert path is not None
         if name == NO_FLAGS:
@@ -90,12 +102,10 @@ class Request:
             alone = name == _PRIMARY and any(word.startswith("+sweep=") for word in self.overrides)
             content, settings = self.rewriter.sweep(path, natural=group != "sweep" or name == _PRIMARY, alone=alone)
             return content, "_global_", settings
-        return load_as_hydra_does(path), package and package.removeprefix("_global_.").removeprefix("params."), []
+        return load_as_hydra_does(path), package and package.removeprefix("_global_."), []
 
     def compose(self) -> Composition:
-        with limits.bounded_interpolation():  # merging resolves what it replaces
-            config = hydra.compose(ROOT, self.overrides, return_hydra_config=True)
-        self.counting = False
+        config = hydra.compose(ROOT, self.overrides, return_hydra_config=True)
         HydraConfig.instance().set_config(config)  # for ${hydra:runtime.cwd}
         own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
         content = renamed(OmegaConf.to_container(own), unescaped)
@@ -117,9 +127,8 @@ class Request:
     def completions(self, word: str) -> list[str]:
         choices = [each for each in self.overrides if not each.startswith("++") and " " not in each]
         os.environ["COMP_LINE"] = " ".join(["pipeline", *choices, word])
-        with contextlib.redirect_stdout(io.StringIO()) as printed, limits.bounded_interpolation():
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
             _hydra().shell_completion(ROOT, ["query=bash"])
-        self.uses.clear()
         return printed.getvalue().split()
 
 
@@ -127,23 +136,20 @@ def _hydra() -> Any:
     return GlobalHydra.instance().hydra
 
 
-class _Header(dict[str, str | None]):
-    """Hydra reads a file once, but looks at its header twice for every use."""
-
-    name: str
-
-    def __getitem__(self, key: str) -> str | None:
-        request = Source.request
-        request.uses[self.name] += request.counting
-        if request.uses[self.name] > 2 * limits.USES_OF_A_FILE:
-            raise UsageError(
-                f"{request.path(self.name)} includes itself, or is included more than {limits.USES_OF_A_FILE} times."
-            )
-        return super().__getitem__(key)
+def _included(name: str, content: object) -> Iterator[str]:
+    """The files that a defaults list names. An override only replaces one."""
+    defaults = content.get("defaults") if isinstance(content, dict) else None
+    for entry in defaults if isinstance(defaults, list) else ():
+        for key, options in entry.items() if isinstance(entry, dict) else [("", entry)]:
+            group = str(key).removeprefix("optional ").partition("@")[0]
+            for option in options if isinstance(options, list) else [options]:
+                if option not in (None, "_self_") and not group.startswith("override "):
+                    path = posixpath.join(posixpath.dirname(name), group, str(option).partition("@")[0])
+                    yield path.removeprefix("/")
 
 
 class Source(ConfigSource):
-    request: ClassVar[Request]  # Hydra makes and copies sources itself
+    request: ClassVar[CompositionRequest]  # Hydra makes and copies sources itself
 
     @staticmethod
     def scheme() -> str:
@@ -159,11 +165,8 @@ class Source(ConfigSource):
         return self.request.path(config_path) is not None
 
     def load_config(self, config_path: str) -> ConfigResult:
-        if config_path not in self.request.files:
-            self.request.files[config_path] = self.request.read(config_path)
-        content, package, _ = self.request.files[config_path]
-        header = _Header(package=package)
-        header.name = config_path
+        content, package, _ = self.request.read(config_path)
+        header = {"package": package}
         return ConfigResult(self.provider, str(self.request.path(config_path)), OmegaConf.create(content), header)
 
     def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
@@ -181,16 +184,15 @@ class SearchPath(SearchPathPlugin):
 
 def requests(
     typed: Sequence[Setting], groups: Groups, primary: Path | None, notes: list[str]
-) -> Generator[Request, None, None]:
+) -> Generator[CompositionRequest, None, None]:
     """One for each choice among the alternatives, which show only as Hydra reads the files. Hydra is ready for it."""
     Plugins.instance().register(Source)
     Plugins.instance().register(SearchPath)
-    limits.bound_parsing_resolvers()
     resolvers.register()
     picks: list[int] = []
     for count in range(1, limits.COMPOSITIONS + 1):
         rewriter = Rewriter(groups, picks, notes)
-        Source.request = Request(rewriter, rewriter.overrides(typed), primary)
+        Source.request = CompositionRequest(rewriter, rewriter.overrides(typed), primary)
         with hydra.initialize(None, "shardsweep", version_base="1.3"):
             yield Source.request
         if max(count, math.prod(rewriter.widths)) > limits.COMPOSITIONS:

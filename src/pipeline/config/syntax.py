@@ -67,17 +67,12 @@ def unmarked(value: object) -> object:
 
 def _entries(text: str) -> dict[str, str]:
     entries: dict[str, str] = {}
-    name = None
     for piece in split_pieces(text):
-        if entry := _ENTRY.fullmatch(piece):
-            name = _plain(entry[1])
-            if name in entries:
-                raise ValueError(f"gives '{name}' twice")
-            entries[name] = entry[2]
-        elif name is None:
-            raise ValueError("must be a mapping such as {name: value}")
-        else:  # the comma was part of a value, as in {devices: 1,2}
-            entries[name] += f",{piece}"
+        if not (entry := _ENTRY.fullmatch(piece)):
+            raise ValueError("must be a mapping such as {name: value, other: [1, 2]}")
+        if (name := _plain(entry[1])) in entries:
+            raise ValueError(f"gives '{name}' twice")
+        entries[name] = entry[2]
     return entries
 
 

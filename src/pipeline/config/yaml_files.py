@@ -25,32 +25,24 @@ class _Loader(yaml.SafeLoader):
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
-        pairs: dict[str, tuple[yaml.Node, yaml.Node]] = {}
+        names: set[str] = set()
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise yaml.MarkedYAMLError(problem="a key must be a name", problem_mark=key.start_mark)
-            if node.flow_style and self._lacks_colon(key, value):
-                self._rejoin(key, [earlier for _, earlier in pairs.values()])
-            elif key.value in pairs:
+            if node.flow_style and self._lacks_colon(key, value):  # YAML takes the 2 of {devices: 1,2} for a key
+                problem = f"'{key.value}' needs a colon and a space between key and value, or brackets round its list"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            if key.value in names:
                 raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
-            else:
-                key.tag = key.tag if key.tag == _TAG + "merge" else _TAG + "str"
-                pairs[key.value] = key, value
+            key.tag = key.tag if key.tag == _TAG + "merge" else _TAG + "str"
+            names.add(key.value)
             if key.value.lower() == "script" and isinstance(value, yaml.SequenceNode):
                 for word in (word for word in value.value if isinstance(word, yaml.ScalarNode)):
                     word.tag = _TAG + "str"  # a script is given `True` as it is written
-        node.value = list(pairs.values())
         return node
 
     def _lacks_colon(self, key: yaml.Node, value: yaml.Node) -> bool:
         return value.value == "" and not self._text[key.end_mark.index :].lstrip().startswith(":")
-
-    def _rejoin(self, rest: yaml.Node, values: list[yaml.Node]) -> None:
-        """YAML takes the 2 of {devices: 1,2} for a key."""
-        if not values or not isinstance(values[-1], yaml.ScalarNode) or ":" in rest.value:
-            problem = f"'{rest.value}' needs a colon and a space between key and value"
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=rest.start_mark)
-        values[-1].tag, values[-1].value = _TAG + "str", f"{values[-1].value},{rest.value}"
 
 
 def _text(_: yaml.SafeLoader, node: yaml.ScalarNode) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from pipeline.analysis.phrases import Grid, capitalised, on_devices, size_label, some
+from pipeline.analysis.phrases import GridPhrases, capitalised, on_devices, size_label, some
 from pipeline.analysis.predictions import GpuHours
 from pipeline.analysis.scaling import Family, families
 from pipeline.analysis.selection import (
@@ -22,7 +22,7 @@ from pipeline.report.bar_charts import BarCharts
 from pipeline.report.cells import throughput_in, work_units
 from pipeline.report.colours import Style
 from pipeline.report.details import usable
-from pipeline.report.shapes import Chart, Curve, Guide, Lines, Mark, Panel
+from pipeline.report.shapes import Chart, ChartCurve, Guide, Lines, Mark, Panel
 from pipeline.results.records import Record, needed_bytes
 from pipeline.wording import counted, format_bytes
 
@@ -37,7 +37,7 @@ def workload_charts(points: Sequence[Record], styles: dict[str, Style]) -> list[
     """`styles` is by id."""
     parameters = {point["id"]: label for label, group in by_parameters(points).items() for point in group}
     marked = "predicted " * any(point["predicted"] for point in points)
-    lines = _LineCharts(Grid(points), styles, list(grouped(points, conditions_of)), parameters, marked)
+    lines = _LineCharts(GridPhrases(points), styles, list(grouped(points, conditions_of)), parameters, marked)
     bars = BarCharts(styles, parameters)
     timed = [point for point in points if seconds_of(point)]
     sized = [point for point in points if needed_bytes(point)]
@@ -56,7 +56,7 @@ def workload_charts(points: Sequence[Record], styles: dict[str, Style]) -> list[
 
 @dataclass(frozen=True)
 class _LineCharts:
-    grid: Grid
+    grid: GridPhrases
     styles: dict[str, Style]
     conditions: list[Hashable]
     parameters: dict[str, str]  # by id
@@ -143,7 +143,7 @@ class _LineCharts:
 
     def _curves(
         self, points: list[Record], x_of: Callable[[Record], int], measure: Measure, *, processes: bool
-    ) -> list[Curve]:
+    ) -> list[ChartCurve]:
         def company(point: Record) -> tuple[int, str]:
             return point["processes"] * processes, self.parameters[point["id"]]
 
@@ -155,7 +155,7 @@ class _LineCharts:
             variant = self.conditions.index(conditions_of(group[0]))
             variant += len(self.conditions) * companies.index((count, parameters))
             placed = [(float(x_of(point)), measure(point)) for point in sorted(group, key=x_of)]
-            curves.append(Curve(label, self.styles[group[0]["id"]], variant, placed))
+            curves.append(ChartCurve(label, self.styles[group[0]["id"]], variant, placed))
         return curves
 
 

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
-from pipeline.report.shapes import Bar, Bars, Chart, Curve, Lines, Panel, Unit
+from pipeline.report.shapes import Bar, Bars, Chart, ChartCurve, Lines, Panel, Unit
 from pipeline.wording import format_bytes, format_count, format_rate, format_seconds, printable
 
 _PANEL_INCHES, _BARS_INCHES, _LINE_INCHES = (3.3, 2.7), 4.2, 0.17
@@ -139,7 +139,7 @@ def _scale(axis: Axis, values: list[float], unit: Unit, most_ticks: int) -> tupl
     return low / margin, high * margin
 
 
-def _curve(axes: Axes, curve: Curve) -> Artist:
+def _curve(axes: Axes, curve: ChartCurve) -> Artist:
     colour, crowded = curve.style.colour, len(curve.marks) > _CROWDED
     bounded = [(x, mark.low, mark.high) for x, mark in curve.marks if mark.low and mark.high]
     if bounded and crowded:  # whiskers would merge into a block that hides the other curves

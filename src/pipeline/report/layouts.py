@@ -34,14 +34,14 @@ class Side:
 
 
 @dataclass(frozen=True)
-class Layout:
+class LayoutView:
     strategies: list[Record]  # each strategy's largest point
     where: str
     mesh: Picture | None
     sides: list[Side]
 
 
-def layouts(points: Sequence[Record]) -> list[Layout]:
+def layouts(points: Sequence[Record]) -> list[LayoutView]:
     """Each strategy at its largest point. Strategies that place everything alike share an entry."""
     described = grouped((p for p in points if p["inputs"] or p["outputs"]), contender)
     largest = [
@@ -59,7 +59,7 @@ def _unplaced(point: Record) -> bool:
     return point["devices"] > 1 and bool(point["memory"]["unplaced_bytes"])
 
 
-def _layout(group: list[Record]) -> Layout:
+def _layout(group: list[Record]) -> LayoutView:
     point = group[0]
     mesh = point["mesh"] or {}
     axes = f", mesh {', '.join(f'{name}={length}' for name, length in mesh.items())}" if mesh else ""
@@ -71,7 +71,7 @@ def _layout(group: list[Record]) -> Layout:
     ]
     where = f"{size_label(point['size'], ' ')}on {on_devices(point)}{with_parameters(point)}{axes}"
     where += ", inputs not placed" * _unplaced(point)
-    return Layout(group, where, mesh_picture(mesh), sides)
+    return LayoutView(group, where, mesh_picture(mesh), sides)
 
 
 def mesh_picture(mesh: dict[str, int]) -> Picture | None:

@@ -19,7 +19,7 @@ from pipeline.report.charts import workload_charts
 from pipeline.report.colours import Style, point_styles
 from pipeline.report.details import Table, details, explained, having
 from pipeline.report.drawing import svgs_of
-from pipeline.report.layouts import MOST_LAYOUTS, Layout, layouts
+from pipeline.report.layouts import MOST_LAYOUTS, LayoutView, layouts
 from pipeline.report.provenance import config_text, provenance
 from pipeline.report.rows import Listing, listing
 from pipeline.report.shapes import Chart
@@ -50,7 +50,7 @@ class Section:
     illustrated: bool
     timed: bool
     plots: list[Plot]
-    layouts: list[Layout]
+    layouts: list[LayoutView]
     listing: Listing
     details: list[tuple[Record, list[Table]]]
 

@@ -17,7 +17,7 @@ class Mark:
 
 
 @dataclass(frozen=True)
-class Curve:
+class ChartCurve:
     label: str
     style: Style
     variant: int  # tells apart curves of one strategy, such as meshes
@@ -35,7 +35,7 @@ class Guide:
 @dataclass(frozen=True)
 class Panel:
     title: str
-    curves: list[Curve]
+    curves: list[ChartCurve]
     guide: Guide | None = None
     x_limit: float | None = None  # bytes
 

@@ -24,7 +24,7 @@ class Activity(TypedDict):
     stage: str
 
 
-class Fault(TypedDict):
+class RankFault(TypedDict):
     """An exception that a rank could not share with the others."""
 
     time: float
@@ -123,10 +123,10 @@ class Launch:
     def wants_fresh_start(self) -> bool:
         return self.has("fresh-start.json")
 
-    def fault(self, rank: int) -> Fault | None:
-        return read_as(self.path / f"fault-{rank}.json", Fault)
+    def fault(self, rank: int) -> RankFault | None:
+        return read_as(self.path / f"fault-{rank}.json", RankFault)
 
-    def write_fault(self, rank: int, fault: Fault) -> None:
+    def write_fault(self, rank: int, fault: RankFault) -> None:
         write_json(self.path / f"fault-{rank}.json", fault, mode=0o600)
 
     def stack_path(self, rank: int) -> Path:

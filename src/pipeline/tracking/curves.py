@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from pipeline.analysis.phrases import Grid
+from pipeline.analysis.phrases import GridPhrases
 from pipeline.analysis.predictions import GpuHours
-from pipeline.analysis.scaling import Family, Step, families, scaling_series
+from pipeline.analysis.scaling import Family, ScalingStep, families, scaling_series
 from pipeline.analysis.selection import by_workload, eligible, grouped, on_virtual_devices, parameters_of
 from pipeline.report.colours import point_styles
 from pipeline.results.axes import Axes, Role
@@ -86,7 +86,7 @@ def _charts(family: Family, processes: int, group: str, drawn: set[str]) -> Iter
 
 def _by_processes(points: Sequence[Record]) -> Iterator[tuple[Family, int]]:
     """The largest first. Process counts are parted where a device count has several, and are else given as 0."""
-    parted = Grid(points).processes_vary
+    parted = GridPhrases(points).processes_vary
     for family in sorted(families(points), key=lambda family: -(family.size or 0)):
         for processes, members in sorted(grouped(family.members, lambda r: r["processes"] * parted).items()):
             if members[0]["devices"] < members[-1]["devices"]:
@@ -106,7 +106,7 @@ def _params(record: Record, processes: int) -> dict[str, str]:
     return as_params(axes | ({"processes": processes} if processes else {}))
 
 
-def _values(suffix: str, record: Record, step: Step | None, hours: GpuHours) -> dict[str, float | None]:
+def _values(suffix: str, record: Record, step: ScalingStep | None, hours: GpuHours) -> dict[str, float | None]:
     values: dict[str, float | None] = {DEVICES: record["devices"]}
     if record["time"]:
         values[f"time_ms/{suffix}"] = record["time"]["median_s"] * 1e3

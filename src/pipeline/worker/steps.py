@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NoReturn, TypeVar
 
 from pipeline.failures import Failure, PointEndedError, describe_error
-from pipeline.results.launches import WAIT, Fault, Launch
+from pipeline.results.launches import WAIT, Launch, RankFault
 from pipeline.results.points import Point
 from pipeline.results.records import Record
 from pipeline.worker.linked_group import LinkedGroup, RankLostError
@@ -79,7 +79,7 @@ class Steps:
         faulthandler.dump_traceback_later(max(seconds, 0.001), file=self._stacks, exit=True)
 
     def abandon(self, failure: Failure, *, secondary: bool) -> NoReturn:
-        fault = Fault(
+        fault = RankFault(
             time=failure.time,
             point=self._point_id,
             stage=failure.stage,

@@ -29,7 +29,7 @@ _ALWAYS_FAILING = ("wrong", "failed", "lost", "outgrown", "larger", "chattier")
 
 
 @dataclass(frozen=True)
-class Change:
+class PointChange:
     kind: Kind
     point: Record  # the new side's, unless it was removed
     detail: str
@@ -40,7 +40,7 @@ class Change:
 
 
 @dataclass(frozen=True)
-class Difference:
+class SetupDifference:
     """A version, a flag or a piece of hardware that is not the same on both sides."""
 
     name: str
@@ -49,10 +49,10 @@ class Difference:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class SweepComparison:
     matched: int
-    changes: list[Change]
-    differences: list[Difference]
+    changes: list[PointChange]
+    differences: list[SetupDifference]
     notes: list[str]  # what could not be judged, and why
     same_values: int  # points whose outputs are as they were
-    on_request: list[Change]  # no news, unless `fail_on` names them
+    on_request: list[PointChange]  # no news, unless `fail_on` names them

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
-from pipeline.analysis.comparison.changes import Change
+from pipeline.analysis.comparison.changes import PointChange
 from pipeline.analysis.selection import grouped
 from pipeline.results.records import Collective, Record
 from pipeline.wording import counted, listed
@@ -30,7 +30,7 @@ _LIKENESSES: tuple[Callable[[_Carried], Hashable], ...] = (
 )
 
 
-def new_collectives(old: list[Collective], new: Record) -> Iterator[Change]:
+def new_collectives(old: list[Collective], new: Record) -> Iterator[PointChange]:
     before, after = _carried(old), _carried(new["collectives"] or [])
     for likeness in _LIKENESSES:
         before, after = _unmatched(before, after, likeness), _unmatched(after, before, likeness)
@@ -38,7 +38,7 @@ def new_collectives(old: list[Collective], new: Record) -> Iterator[Change]:
         shapes = listed(list(array.shape) for array in arrays)
         what = shapes if len(arrays) <= _MOST_SHAPES else counted(len(arrays), "array")
         along = f" along {listed(axes)}" if axes else ""
-        yield Change("collective", new, f"{kind} of {what}{along} at {source or 'no line of yours'}", kind)
+        yield PointChange("collective", new, f"{kind} of {what}{along} at {source or 'no line of yours'}", kind)
 
 
 def _carried(collectives: list[Collective]) -> list[_Carried]:

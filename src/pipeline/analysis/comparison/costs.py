@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from pipeline.analysis.comparison.changes import Change, Kind
+from pipeline.analysis.comparison.changes import Kind, PointChange
 from pipeline.analysis.comparison.collectives import new_collectives
 from pipeline.analysis.phrases import factor, interval
 from pipeline.analysis.selection import time_of
@@ -40,28 +40,28 @@ def _hardware(point: Record) -> tuple[object, ...]:
     return point["platform"], point["nodes"], place["device_kind"], cores
 
 
-def time_changes(old: Record, new: Record, min_difference: float) -> Iterator[Change]:
+def time_changes(old: Record, new: Record, min_difference: float) -> Iterator[PointChange]:
     before, after = time_of(old), time_of(new)
     times = f"{format_seconds(before['median_s'])} -> {format_seconds(after['median_s'])}"
     slowdown, speedup = unpaired_ratio(after, before), unpaired_ratio(before, after)
     # The whole interval must clear the margin: separate jobs drift, and a sweep has many points to be unlucky at.
     if (slowdown.low or 0) > 1 + min_difference:
-        yield Change("slower", new, f"{times}, {factor(slowdown.value)} as long{interval(slowdown)}")
+        yield PointChange("slower", new, f"{times}, {factor(slowdown.value)} as long{interval(slowdown)}")
     elif (speedup.low or 0) > 1 + min_difference:
-        yield Change("faster", new, f"{times}, {factor(speedup.value)} as fast{interval(speedup)}")
+        yield PointChange("faster", new, f"{times}, {factor(speedup.value)} as fast{interval(speedup)}")
 
 
-def cost_changes(old: Record, new: Record) -> Iterator[Change]:
+def cost_changes(old: Record, new: Record) -> Iterator[PointChange]:
     before, after = needed_bytes(old), needed_bytes(new)
     if before is not None and after is not None:
         yield from _bytes_change(new, "larger", before, after, "of memory per device")
     elif before is not None:
-        yield Change("unjudged", new, "its memory is no longer known")
+        yield PointChange("unjudged", new, "its memory is no longer known")
     if old["collectives"] is not None and new["collectives"] is not None:
         yield from _collective_changes(new, _Traffic(old["collectives"]), _Traffic(new["collectives"]))
         yield from new_collectives(old["collectives"], new)
     elif old["collectives"] is not None:
-        yield Change("unjudged", new, "its collectives are no longer known")
+        yield PointChange("unjudged", new, "its collectives are no longer known")
     if old["transfers"] is not None and new["transfers"] is not None:
         yield from _transfer_changes(new, old["transfers"], new["transfers"])
 
@@ -70,10 +70,10 @@ def _grew(before: int, after: int) -> bool:
     return after > before * (1 + BYTES_TOLERANCE)
 
 
-def _bytes_change(point: Record, worse: Kind, before: int, after: int, what: str) -> Iterator[Change]:
+def _bytes_change(point: Record, worse: Kind, before: int, after: int, what: str) -> Iterator[PointChange]:
     if _grew(before, after) or _grew(after, before):
         detail = f"{format_bytes(before)} -> {format_bytes(after)} {what}"
-        yield Change(worse if after > before else "improved", point, detail)
+        yield PointChange(worse if after > before else "improved", point, detail)
 
 
 @dataclass(frozen=True)
@@ -104,27 +104,27 @@ class _Traffic:
         return f"{format_bytes(self.sent)} in {counted(self.runs, 'collective')} ({kinds}{unknown})"
 
 
-def _collective_changes(point: Record, old: _Traffic, new: _Traffic) -> Iterator[Change]:
+def _collective_changes(point: Record, old: _Traffic, new: _Traffic) -> Iterator[PointChange]:
     detail = f"sent {old}, now {new}"
     more, fewer = _grew(old.sent, new.sent), _grew(new.sent, old.sent)
     if new.unknowns > old.unknowns:
-        yield Change("chattier", point, detail)
+        yield PointChange("chattier", point, detail)
     elif new.unknowns < old.unknowns:
         # The old total had no bound, so only a new one that is below its known part proves anything.
-        yield Change("improved" if new.sent <= old.sent else "unjudged", point, detail)
+        yield PointChange("improved" if new.sent <= old.sent else "unjudged", point, detail)
     elif more or (new.runs > old.runs and not fewer):
-        yield Change("chattier", point, detail)
+        yield PointChange("chattier", point, detail)
     elif fewer or new.runs < old.runs:
-        yield Change("improved", point, detail)
+        yield PointChange("improved", point, detail)
 
 
-def _transfer_changes(point: Record, old: list[Transfer], new: list[Transfer]) -> Iterator[Change]:
+def _transfer_changes(point: Record, old: list[Transfer], new: list[Transfer]) -> Iterator[PointChange]:
     if all(transfer["bytes"] is not None for transfer in (*old, *new)):
         before, after = (sum((transfer["bytes"] or 0) * transfer["count"] for transfer in side) for side in (old, new))
         yield from _bytes_change(point, "chattier", before, after, "copied to devices in each call")
         return
     before, after = (sum(transfer["count"] for transfer in side) for side in (old, new))
     if before != after:
-        yield Change(
+        yield PointChange(
             "chattier" if after > before else "improved", point, f"{before} -> {after} copies to devices a call"
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from pipeline.analysis.comparison.changes import Change, Kind
+from pipeline.analysis.comparison.changes import Kind, PointChange
 from pipeline.analysis.selection import grouped
 from pipeline.results.records import Finding, Record, fits, needed_bytes
 from pipeline.wording import format_bytes
@@ -10,39 +10,39 @@ from pipeline.wording import format_bytes
 _BROKEN: dict[str, Kind] = {"wrong": "wrong", "failed": "failed"}
 
 
-def outcome_changes(old: Record, new: Record) -> Iterator[Change]:
+def outcome_changes(old: Record, new: Record) -> Iterator[PointChange]:
     was, now = old["status"], new["status"]
     detail = _with_reason(f"still {now}" if was == now else f"was {was}, now {now}", new)
     if now in _BROKEN:
         # A crash that turns into a wrong answer is worse than before; the reverse is not.
-        yield Change("broken" if was in ("wrong", now) else _BROKEN[now], new, detail)
+        yield PointChange("broken" if was in ("wrong", now) else _BROKEN[now], new, detail)
     elif was != now and now == "pending":
-        yield Change("unjudged" if was == "skipped" else "lost", new, detail)
+        yield PointChange("unjudged" if was == "skipped" else "lost", new, detail)
     elif (now == "skipped" and was in ("ok", "unchecked", "planned")) or (was, now) == ("ok", "unchecked"):
-        yield Change("lost", new, detail)
+        yield PointChange("lost", new, detail)
     elif now == "ok" and was in ("wrong", "failed", "skipped", "unchecked"):
-        yield Change("improved", new, detail)
+        yield PointChange("improved", new, detail)
     elif was != now and was in ("wrong", "failed", "skipped"):
-        yield Change("unjudged", new, detail)
+        yield PointChange("unjudged", new, detail)
 
     if fits(new) is False and fits(old) is not False:
-        yield Change("outgrown", new, f"needs {_need(new)}" + (f"; before, {_need(old)}" if fits(old) else ""))
+        yield PointChange("outgrown", new, f"needs {_need(new)}" + (f"; before, {_need(old)}" if fits(old) else ""))
     elif fits(new) and fits(old) is False:
-        yield Change("improved", new, f"now fits: {_need(new)}")
+        yield PointChange("improved", new, f"now fits: {_need(new)}")
 
 
-def added_changes(new: Record) -> Iterator[Change]:
+def added_changes(new: Record) -> Iterator[PointChange]:
     """A new point may not be wrong or failed. It may be too large: that is what a wider plan is there to find."""
     status = new["status"]
     if status in _BROKEN:
-        yield Change(_BROKEN[status], new, _with_reason(f"new, and {status}", new))
+        yield PointChange(_BROKEN[status], new, _with_reason(f"new, and {status}", new))
     else:
-        yield Change("added", new, status + (f", but needs {_need(new)}" if fits(new) is False else ""))
+        yield PointChange("added", new, status + (f", but needs {_need(new)}" if fits(new) is False else ""))
     for finding in _unexpected(new):
         yield _finding(new, finding)
 
 
-def finding_changes(old: Record, new: Record) -> Iterator[Change]:
+def finding_changes(old: Record, new: Record) -> Iterator[PointChange]:
     """Findings are matched by code and counted, not matched by line, since lines move with every edit."""
     before = grouped(_unexpected(old), lambda finding: finding["code"])
     for code, findings in grouped(_unexpected(new), lambda finding: finding["code"]).items():
@@ -59,8 +59,8 @@ def _unexpected(point: Record) -> list[Finding]:
     return [finding for finding in point["findings"] if not finding["expected"]]
 
 
-def _finding(point: Record, finding: Finding) -> Change:
-    return Change("finding", point, f"{finding['code']}: {finding['message']}", finding["code"])
+def _finding(point: Record, finding: Finding) -> PointChange:
+    return PointChange("finding", point, f"{finding['code']}: {finding['message']}", finding["code"])
 
 
 def _with_reason(text: str, point: Record) -> str:

@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from pipeline.analysis.comparison.changes import Difference
+from pipeline.analysis.comparison.changes import SetupDifference
 from pipeline.results.records import Record, SweepInfo
 
 
-def setup_differences(old: SweepInfo, new: SweepInfo, pairs: Sequence[tuple[Record, Record]]) -> list[Difference]:
+def setup_differences(old: SweepInfo, new: SweepInfo, pairs: Sequence[tuple[Record, Record]]) -> list[SetupDifference]:
     before, after = _setup(old, (was for was, _ in pairs)), _setup(new, (now for _, now in pairs))
-    differences = [Difference(name, before.get(name), after.get(name)) for name in {**before, **after}]
+    differences = [SetupDifference(name, before.get(name), after.get(name)) for name in {**before, **after}]
     return [difference for difference in differences if difference.old != difference.new]
 
 

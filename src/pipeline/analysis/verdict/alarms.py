@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Sequence
 
-from pipeline.analysis.phrases import Grid, some
+from pipeline.analysis.phrases import GridPhrases, some
 from pipeline.analysis.selection import cell_of, contender, grouped
 from pipeline.analysis.verdict.parameters import per_parameters
 from pipeline.results.codes import FINDING_CODES
@@ -30,7 +30,7 @@ def _wrong(points: Sequence[Record]) -> list[str]:
     # A fault that was not located has the function's own line, which says nothing.
     faults = [f for p in wrong for f in p["findings"] if f["code"] == "wrong_result" and f["source"] != p["source"]]
     if len({frozenset(map(cell_of, group)) for group in by_name.values()}) == 1:
-        return [f"{subject} {Grid(points).where(wrong)}{_lines(faults, '; see ')}."]
+        return [f"{subject} {GridPhrases(points).where(wrong)}{_lines(faults, '; see ')}."]
     return [f"{subject}, at {counted(len(wrong), 'point')} in all{_lines(faults, '; see ')}."]
 
 

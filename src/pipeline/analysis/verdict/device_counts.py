@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pipeline.analysis.phrases import capitalised, factor, interval, on_devices, percent, percent_interval, ranges, some
 from pipeline.analysis.ranking import rank
-from pipeline.analysis.scaling import Payoff, Series, Step, payoff, scaling_series
+from pipeline.analysis.scaling import Payoff, ScalingStep, Series, payoff, scaling_series
 from pipeline.analysis.selection import (
     cell_of,
     contender,
@@ -57,7 +57,7 @@ def _advice(series: Series, min_difference: float) -> str:
     return f"{advice}. {_further(paid, series)}"
 
 
-def _speedup(step: Step, series: Series) -> str:
+def _speedup(step: ScalingStep, series: Series) -> str:
     return (
         f"a speed-up of {factor(step.speedup.value)}{interval(step.speedup)} "
         f"over the best on {counted(series.base['devices'], 'device')}, "

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from pipeline.analysis.phrases import Grid, capitalised, on_devices, some
+from pipeline.analysis.phrases import GridPhrases, capitalised, on_devices, some
 from pipeline.analysis.selection import contender, grouped
 from pipeline.results.records import Record, fits, needed_bytes
 from pipeline.wording import counted, format_bytes
@@ -13,7 +13,7 @@ _TIGHT = 0.95  # of the limit
 
 
 def fitting_sentences(planned: Sequence[Record]) -> list[str]:
-    grid = Grid(planned)
+    grid = GridPhrases(planned)
     limited = [point for point in planned if fits(point) is not None]
     unlimited = [point for point in planned if fits(point) is None and needed_bytes(point) is not None]
     sentences = _fit_sentences(limited, grid)
@@ -28,7 +28,7 @@ def _need(point: Record) -> int:
     return needed_bytes(point) or 0
 
 
-def _fit_sentences(points: list[Record], grid: Grid) -> list[str]:
+def _fit_sentences(points: list[Record], grid: GridPhrases) -> list[str]:
     # What fits on the fewest devices comes first.
     by_name = grouped(sorted(points, key=lambda p: (not fits(p), p["devices"] if fits(p) else _need(p))), contender)
     alike = grouped(by_name, lambda name: _fit_clauses(by_name[name], grid))
@@ -39,7 +39,7 @@ def _fit_sentences(points: list[Record], grid: Grid) -> list[str]:
     return sentences
 
 
-def _fit_clauses(points: list[Record], grid: Grid) -> str:
+def _fit_clauses(points: list[Record], grid: GridPhrases) -> str:
     by_size = grouped(sorted(points, key=grid.size_of), grid.size_of)
     deciding = [_fewest_or_closest(group) for group in by_size.values()]
     groups = list(grouped(deciding, lambda point: point["devices"] if fits(point) else None).values())
@@ -54,7 +54,7 @@ def _fewest_or_closest(points: list[Record]) -> Record:
     return min(points, key=lambda point: (_need(point), -point["devices"]))
 
 
-def _fit_clause(group: list[Record], grid: Grid, several_counts: bool) -> str:
+def _fit_clause(group: list[Record], grid: GridPhrases, several_counts: bool) -> str:
     sizes = f" {grid.at_sizes({grid.size_of(point) for point in group})}" if len(grid.sizes) > 1 or grid.weak else ""
     sizes = sizes.rstrip()
     point = max(group, key=_need) if fits(group[0]) else min(group, key=_need)
@@ -68,7 +68,7 @@ def _fit_clause(group: list[Record], grid: Grid, several_counts: bool) -> str:
     return f"fits on {fewest}{devices}{sizes} ({'up to ' if len(group) > 1 else ''}{need} of {limit} per device{tight})"
 
 
-def _needs(points: list[Record], grid: Grid) -> str:
+def _needs(points: list[Record], grid: GridPhrases) -> str:
     largest = max(points, key=lambda point: (grid.size_of(point), point["devices"], point["processes"]))
     cell = [p for p in points if all(p[axis] == largest[axis] for axis in ("size", "devices", "processes"))]
     needs = [f"{format_bytes(_need(point))} with {contender(point)}" for point in sorted(cell, key=_need)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from pipeline.analysis.phrases import Grid, factor_range, interval, some
+from pipeline.analysis.phrases import GridPhrases, factor_range, interval, some
 from pipeline.analysis.ranking import Ranking, Rival
 from pipeline.analysis.selection import conditions_of, contender, eligible, grouped, time_of
 from pipeline.analysis.statistics import time_ratio
@@ -53,7 +53,7 @@ def _amount(rivals: list[Rival], base: str, points: Sequence[Record]) -> str:
     """With the place, unless that is wherever these strategies were timed."""
     names = {contender(rival.record) for rival in rivals}
     timed = [point for point in eligible(points) if contender(point) in names]
-    where = "" if len(rivals) == len(timed) else f" {Grid(timed).where([rival.record for rival in rivals])}"
+    where = "" if len(rivals) == len(timed) else f" {GridPhrases(timed).where([rival.record for rival in rivals])}"
     sure = interval(rivals[0].ratio) if len(rivals) == 1 else ""
     return f"{factor_range([rival.ratio.value for rival in rivals])} as long as {base}{where}{sure}"
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from pipeline.analysis.phrases import Grid, capitalised, gap, some
+from pipeline.analysis.phrases import GridPhrases, capitalised, gap, some
 from pipeline.analysis.ranking import Ranking, rankings
 from pipeline.analysis.selection import cell_of, contender, eligible, global_size, grouped, time_of
 from pipeline.analysis.statistics import MIN_BLOCKS, has_interval
@@ -15,7 +15,7 @@ _MOST_CHOICES = 3
 
 
 def ranking_sentences(points: Sequence[Record], trusted: Sequence[Record], min_difference: float) -> list[str]:
-    grid = Grid(points)
+    grid = GridPhrases(points)
     # People run the largest case, so its outcome comes first.
     cells = sorted(rankings(trusted, min_difference), key=lambda r: (-r.leader["devices"], -global_size(r.leader)))
     contested = [ranking for ranking in cells if ranking.outcome in ("winner", "tie")]
@@ -48,7 +48,7 @@ def _cover(cells: list[Ranking]) -> list[tuple[list[str], list[Ranking]]]:
     return choices
 
 
-def _choice(names: list[str], group: list[Ranking], grid: Grid, among: str, min_difference: float) -> str:
+def _choice(names: list[str], group: list[Ranking], grid: GridPhrases, among: str, min_difference: float) -> str:
     if any(ranking.unranked for ranking in group):
         among += " and have enough samples" if among else " of those with enough samples"
     if len(names) > 1:
@@ -71,14 +71,14 @@ def _choice(names: list[str], group: list[Ranking], grid: Grid, among: str, min_
     return f"{advice}: {standing}{among}{median}{doubt}."
 
 
-def _tally(cells: list[Ranking], grid: Grid) -> str:
+def _tally(cells: list[Ranking], grid: GridPhrases) -> str:
     tally = Counter(name for ranking in cells for name in _best(ranking))
     (name, count), *others = sorted(tally.items(), key=lambda item: (-item[1], item[0]))
     parts = [f"{name} is fastest or tied in {count:,}", *(f"{name} in {count:,}" for name, count in others)]
     return f"The best strategy varies: of {grid.combinations(len(cells))}, {some(parts, 5)}. The report ranks each."
 
 
-def _unopposed(cells: list[Ranking], points: Sequence[Record], grid: Grid) -> list[str]:
+def _unopposed(cells: list[Ranking], points: Sequence[Record], grid: GridPhrases) -> list[str]:
     alone = [ranking.leader for ranking in cells if ranking.outcome == "unopposed"]
     entrants = grouped(points, cell_of)
     beaten = {
@@ -101,7 +101,7 @@ def _unopposed(cells: list[Ranking], points: Sequence[Record], grid: Grid) -> li
     return sentences[:_MOST_CHOICES]
 
 
-def _too_few_samples(cells: list[Ranking], grid: Grid) -> list[str]:
+def _too_few_samples(cells: list[Ranking], grid: GridPhrases) -> list[str]:
     short = [ranking for ranking in cells if ranking.unranked]
     if not short:
         return []
