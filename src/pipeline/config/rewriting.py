@@ -1,7 +1,7 @@
 """Our words and files, as the overrides and configs that mean the same to Hydra."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,7 +17,7 @@ from pipeline.errors import UsageError
 
 T = TypeVar("T")
 NO_FLAGS = "sweep/_no_xla_flags_"  # Hydra would merge two mappings, so this stands before one that is to replace
-_ESCAPED = "_0x"
+TYPED = "_typed_/keys"  # typed values reach Hydra as its last file, so they need no spelling in its grammar
 
 
 @dataclass
@@ -46,17 +46,21 @@ class Rewriter:
         sweeps = {self.groups.find(each): each for setting in kept for each in _sweeps(setting)}
         words = [f"+sweep={self._named(self.pick([*sweeps.values()]))}"] if sweeps else []
         self.typed = self._with_one_choice([setting for setting in kept if setting.key != "sweep"])
-        for setting in self.typed:
-            if not self.is_choice(setting):
-                words += [f"++{key}={_spelt(value)}" for key, value in renamed(nested([setting]), escaped).items()]
-            elif setting.value is None:
+        for setting in filter(self.is_choice, self.typed):
+            if setting.value is None:
                 self._undone.append(setting)
             else:
                 in_root = setting.key in (*keys.GROUPS, *self.groups.in_root)
                 adds = not in_root and (setting.adds or setting.key in self.groups.own)
-                words.append(f"{'+' * adds}{setting.key}={_spelt(self._option(setting))}")
+                option = QuotedString(str(self._option(setting)), Quote.single).with_quotes()
+                words.append(f"{'+' * adds}{setting.key}={option}")
+        words.append("+" + TYPED.replace("/", "="))
         nested_choices = (each.key for each in self._undone if each.key not in (*keys.GROUPS, *self.groups.own))
         return words + [f"~{key}" for key in nested_choices if self.groups.has(key)]
+
+    def typed_values(self) -> dict[str, Any]:
+        settings = [setting for setting in self.typed if not self.is_choice(setting)]
+        return {"defaults": _self_entries(settings), **nested(settings)}
 
     def is_choice(self, setting: Setting) -> bool:
         return setting.key in keys.GROUPS or self.groups.is_chosen_by(setting.key, setting.value)
@@ -85,7 +89,7 @@ class Rewriter:
             choices |= {s.key: s for s in given if s.value is not None and (entry != "_self_" or self.is_choice(s))}
             if entry == "_self_":
                 settings = [setting for setting in given if not self.is_choice(setting)]
-                defaults += [*(f"/{NO_FLAGS}" for setting in settings if setting.key == "xla_flags"), "_self_"]
+                defaults += _self_entries(settings)
         chosen = [each for each in choices.values() if all(each.key != typed.key for typed in self.typed)]
         for choice in chosen:
             overrides = choice.key in (*keys.GROUPS, *self.groups.in_root) or not choice.adds
@@ -93,7 +97,7 @@ class Rewriter:
             defaults.insert(len(defaults) if overrides else defaults.index("_self_"), entry)
         defaults.sort(key=lambda entry: str(entry).startswith("{'override "))  # Hydra wants those last
         as_they_are = self._without(self._undone, [Setting(*item, path, natural=True) for item in theirs.items()])
-        content = {each.key: each.value for each in as_they_are} | renamed(nested(settings), escaped)
+        content = {each.key: each.value for each in as_they_are} | nested(settings)
         return {"defaults": defaults, **content}, [*chosen, *as_they_are, *settings]
 
     def machine(self, group: str, path: Path) -> dict[str, Any]:
@@ -108,7 +112,7 @@ class Rewriter:
         for setting in own:
             check(setting)
         own = [replace(setting, key="cluster.kind") if setting.key == group else setting for setting in own]
-        content = renamed(nested(own).get(group, {}), escaped)
+        content = nested(own).get(group, {})
         if group == "cluster" and not parents:
             kind = content.get("kind", "slurm")
             parents = [schema.read_value("kind", kind, keys.READERS["cluster.kind"], f" in {path}")]
@@ -196,34 +200,10 @@ def _sweeps(setting: Setting) -> list[Setting]:
     return [Setting("sweep", name, setting.file) for name in names]
 
 
+def _self_entries(settings: Sequence[Setting]) -> list[str]:
+    return [*[f"/{NO_FLAGS}"] * any(setting.key == "xla_flags" for setting in settings), "_self_"]
+
+
 def _entries(content: dict[str, Any]) -> list[object]:
     entries = content.pop("defaults", None) or []
     return entries if isinstance(entries, list) else [entries]
-
-
-def _spelt(value: object) -> str:
-    """In the grammar of Hydra's overrides."""
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{name}:{_spelt(item)}" for name, item in value.items()) + "}"
-    if isinstance(value, list):
-        return f"[{','.join(map(_spelt, value))}]"
-    if isinstance(value, str):
-        return QuotedString(value, Quote.double if "'" in value else Quote.single).with_quotes()
-    return as_typed(value)
-
-
-def escaped(name: str) -> str:
-    """That grammar has no quotes for the keys of a mapping."""
-    spellable = re.fullmatch(r"(?!(null|true|false|inf|nan)$)[a-z_][\w./-]*", name, re.I | re.A)
-    return name if spellable else _ESCAPED + name.encode(errors="surrogatepass").hex()
-
-
-def unescaped(name: str) -> str:
-    digits = re.fullmatch(rf"{_ESCAPED}((?:[0-9a-f]{{2}})*)", name)
-    return bytes.fromhex(digits[1]).decode(errors="surrogatepass") if digits else name
-
-
-def renamed(value: Any, rename: Callable[[str], str]) -> Any:
-    if isinstance(value, dict):
-        return {rename(key) if isinstance(key, str) else key: renamed(item, rename) for key, item in value.items()}
-    return [renamed(item, rename) for item in value] if isinstance(value, list) else value

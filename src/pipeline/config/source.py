@@ -28,8 +28,8 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pipeline import resources
 from pipeline.config import keys, limits, resolvers
 from pipeline.config.groups import Groups
-from pipeline.config.rewriting import NO_FLAGS, Rewriter, renamed, unescaped
-from pipeline.config.settings import Setting, nested
+from pipeline.config.rewriting import NO_FLAGS, TYPED, Rewriter
+from pipeline.config.settings import Setting
 from pipeline.config.yaml_files import load_as_hydra_does, load_mapping, package_of
 from pipeline.errors import UsageError
 
@@ -58,10 +58,6 @@ class CompositionRequest:
     files: dict[str, tuple[Any, str | None, list[Setting]]] = field(default_factory=dict)
     growth: limits.Growth = field(default_factory=limits.Growth)
 
-    def __post_init__(self) -> None:
-        typed = [setting for setting in self.rewriter.typed if not self.rewriter.is_choice(setting)]
-        self.growth.add_values(nested(typed), "the command line")
-
     @property
     def sweep(self) -> Path | None:
         """The file that the sweep is called after."""
@@ -69,6 +65,8 @@ class CompositionRequest:
         return self.path(f"sweep/{names[0]}") if names else self.primary
 
     def path(self, name: str) -> Path | None:
+        if name == TYPED:
+            return Path("the command line")
         if name in (ROOT, NO_FLAGS, _PRIMARY):
             return self.primary if name == _PRIMARY else resources.CONF / "config.yaml"
         wanted = self.rewriter.wanted.get(name)
@@ -87,6 +85,8 @@ class CompositionRequest:
     def _rewritten(self, name: str) -> tuple[Any, str | None, list[Setting]]:
         path, group = self.path(name), name.partition("/")[0]
         assert path is not None
+        if name == TYPED:
+            return self.rewriter.typed_values(), "_global_", []
         if name == NO_FLAGS:
             return {"xla_flags": None}, "_global_", []
         if name == ROOT:
@@ -108,7 +108,7 @@ class CompositionRequest:
         config = hydra.compose(ROOT, self.overrides, return_hydra_config=True)
         HydraConfig.instance().set_config(config)  # for ${hydra:runtime.cwd}
         own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
-        content = renamed(OmegaConf.to_container(own), unescaped)
+        content: Any = OmegaConf.to_container(own)
         has = self.rewriter.groups.has
         chosen = config.hydra.runtime.choices.items()
         choices = {key: re.sub(r"\.ya?ml$", "", name) for key, name in chosen if name and has(key)}
@@ -125,7 +125,7 @@ class CompositionRequest:
         _hydra().show_info(what, ROOT, self.overrides)
 
     def completions(self, word: str) -> list[str]:
-        choices = [each for each in self.overrides if not each.startswith("++") and " " not in each]
+        choices = [each for each in self.overrides if " " not in each]
         os.environ["COMP_LINE"] = " ".join(["pipeline", *choices, word])
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             _hydra().shell_completion(ROOT, ["query=bash"])
@@ -159,7 +159,8 @@ class Source(ConfigSource):
         return True
 
     def is_group(self, config_path: str) -> bool:
-        return config_path in ("", "sweep", *keys.GROUPS) or self.request.rewriter.groups.has(config_path)
+        ours = ("", "sweep", posixpath.dirname(TYPED), *keys.GROUPS)
+        return config_path in ours or self.request.rewriter.groups.has(config_path)
 
     def is_config(self, config_path: str) -> bool:
         return self.request.path(config_path) is not None
