@@ -4,18 +4,32 @@ VENV ?= .venv
 PINS ?= constraints.txt
 # Further extras, such as EXTRAS=cuda or EXTRAS=plan.
 EXTRAS ?=
+# Arguments for pytest, such as TESTS=tests/ops.
+TESTS ?=
 
 comma := ,
 BIN := $(VENV)/bin
+FLOORS := .venv-floors
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: run test lint pins
+.PHONY: run test quick floors lint pins
 
 run: $(VENV)/.installed-$(or $(EXTRAS),base)
 	$(BIN)/python -m pipeline +sweep=quick
 
 test: $(VENV)/.installed-dev$(if $(EXTRAS),$(comma)$(EXTRAS))
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(TESTS)
+
+quick:
+	$(MAKE) test TESTS=@tests/quick.txt
+
+# An environment of its own, in which every dependency is the oldest that pyproject.toml allows.
+floors: $(FLOORS)/floors.txt
+	$(MAKE) test VENV=$(FLOORS) PINS=$<
+
+$(FLOORS)/floors.txt: pyproject.toml
+	mkdir -p $(@D)
+	sed -nE '/^dependencies/,/^]/s/^ *"([a-z0-9-]+)>=([0-9.]+).*/\1==\2/p' $< >$@
 
 lint: $(VENV)/.installed-dev$(if $(EXTRAS),$(comma)$(EXTRAS))
 	$(BIN)/ruff check .
