@@ -26,7 +26,7 @@ from pipeline.results.folder import SweepFolder
 
 SEED = ("workload=loss", "strategy=[jit,explicit,shard_map,pmap,pmap_unplaced]", "devices=[1,2]", "size=1024")
 SEED_POINTS = 10
-MOST_S_PER_1000 = 16  # a third of what one transaction after another took on the test machine
+MOST_S_PER_1000 = 60  # MLflow's client takes several transactions for each run
 MOST_OVER_LINEAR = 1.5
 
 

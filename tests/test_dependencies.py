@@ -26,3 +26,11 @@ def test_every_import_is_declared_with_a_floor():
     floors = set(re.findall(r"^([\w-]+)>=", "\n".join(PROJECT["dependencies"]), re.M))
     owners = importlib.metadata.packages_distributions()
     assert [name for name in imported_libraries() if floors.isdisjoint(map(str.lower, owners[name]))] == []
+
+
+def test_nothing_is_required_without_a_reason():
+    owners = importlib.metadata.packages_distributions()
+    imported = {owner.lower() for name in imported_libraries() for owner in owners[name]}
+    lines = (ROOT / "pyproject.toml").read_text().splitlines()
+    unexplained = {found[1] for line in lines if (found := re.fullmatch(r' +"([\w-]+)>=[^"]*",', line))}
+    assert unexplained - imported == set()
