@@ -15,6 +15,7 @@ from pipeline.results.axes import PLAIN_AXES, Axes, Role
 from pipeline.sweep.creation import create_sweep
 from support.command import pipeline, sweep, write
 from support.records import make_results
+from support.slurm import ON_SLURM, running_cluster
 
 
 @pytest.mark.parametrize(
@@ -65,6 +66,11 @@ def test_ordinary_values_stay_readable():
     assert Secrets(command).public(command) == command
 
 
+def test_a_secret_that_is_an_ordinary_word_leaves_the_rest_readable():
+    grid = {"size": [4096], "script": ["/train/python", "train.py"], "env": {"A_KEY": ["train", "4096"]}}
+    assert Secrets(grid).public(grid) == grid | {"env": {"A_KEY": ["***", "***"]}}
+
+
 def holders(word, folder):
     """Each file that has the word in its content, with whether others can read it, or in its name."""
     files = [path for path in folder.rglob("*") if path.is_file()]
@@ -95,18 +101,32 @@ WORKLOAD = """
 """
 
 
-def test_a_sweep_gets_its_secrets_and_shows_none(tmp_path):
+@pytest.fixture(params=["local", "slurm"])
+def where(request):
+    """The keys and the variables with which a sweep runs there."""
+    if request.param == "local":
+        yield (), {}
+    else:
+        with running_cluster() as cluster:
+            yield ON_SLURM, cluster.env
+
+
+def test_a_sweep_gets_its_secrets_and_shows_none(tmp_path, where):
+    cluster, env = where[0], where[1] | {"SHELL_TOKEN": "S3cret-shell"}
     workload = write(tmp_path / "in/keyed.py", WORKLOAD.replace('"S3cret-', '"S3" + "cret-'))
     secrets = ("env.WANDB_API_KEY=S3cret-first,S3cret-second", "params.api_key=S3cret-param")
     secrets += ("+cluster.env.HF_TOKEN=S3cret-cluster", "+cluster.env.WHO=S3cret-unnamed")
     grid = (f"workload={workload}", "strategy=jit", "devices=1", "size=8", "env.NCCL_ALGO=Ring")
-    ran = sweep(*grid, *secrets, "tracking.uri=sqlite:///runs.db", cwd=tmp_path, env={"SHELL_TOKEN": "S3cret-shell"})
+    ran = sweep(*grid, *secrets, *cluster, "tracking.uri=sqlite:///runs.db", cwd=tmp_path, env=env)
     first, second = ran.points()
     assert (first["status"], second["status"], "MLflow:" in ran.stdout) == ("ok", "failed", True), ran
     assert (second["env"], second["params"]) == ({"WANDB_API_KEY": "***2", "NCCL_ALGO": "Ring"}, {"api_key": "***"})
     assert "refused ['***', '***', '***'] ***" in second["reason"]
     assert "s3cret" not in repr(ran).lower()
-    assert holders("s3cret", tmp_path).items() <= {"sweep.json": False, "log": False}.items()
+    assert not any(holders("s3cret", tmp_path).values())
+    for value in ("first", "second", "param", "cluster", "shell"):
+        assert holders(f"s3cret-{value}", tmp_path).keys() <= {"sweep.json", "log"}
+    assert [name for name in holders("s3cret", tmp_path) if name.endswith(".pkl")] == []
     again = pipeline("+sweep=out/config.yaml", "out=again", cwd=tmp_path, env={"HF_TOKEN": "a", "WHO": "b"})
     assert (again.status, "params.api_key" in again.stderr) == (2, True), again
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote
 
-from pipeline.results.axes import Axes, Value, spelt
+from pipeline.results.axes import PLAIN_AXES, Axes, Value, spelt
 from pipeline.results.records import Record, SweepInfo
 
 HIDDEN = "***"
@@ -81,7 +81,7 @@ class Secrets:
         self._values = {value for value in values if value and not _LABEL.fullmatch(value)}
         spellings = {each for value in self._values if len(value) >= _SHORTEST_QUOTED for each in _spellings(value)}
         patterns = [
-            re.escape(each) if len(each) >= _SHORTEST_INSIDE_A_WORD else rf"(?<![^\W_]){re.escape(each)}(?![^\W_])"
+            re.escape(each) if len(each) >= _SHORTEST_INSIDE_A_WORD else _as_a_word(each)
             for each in sorted(spellings, key=len, reverse=True)
         ]
         self._quoted = re.compile("|".join(patterns) or "(?!)")
@@ -112,7 +112,7 @@ class Secrets:
 
     def _unquoted(self, value: Any) -> Any:
         if isinstance(value, dict):
-            return {name: self._unquoted(each) for name, each in value.items()}
+            return {name: each if name in PLAIN_AXES else self._unquoted(each) for name, each in value.items()}
         if isinstance(value, list):
             return [self._unquoted(each) for each in value]
         if str(value) in self._values:
@@ -197,6 +197,13 @@ def _from_the_shell(name: str) -> str:
 
 def _hidden(secret: str) -> str:
     return secret if _LABEL.fullmatch(secret) else HIDDEN
+
+
+def _as_a_word(text: str) -> str:
+    """A password such as `train` must leave train.py and /data/train/a readable."""
+    if _PLAIN_VALUE.fullmatch(text):
+        return rf"(?<![\w/.]){re.escape(text)}(?![\w/]|\.\w)"
+    return rf"(?<![^\W_]){re.escape(text)}(?![^\W_])"
 
 
 def _spellings(secret: str) -> set[str]:

@@ -10,7 +10,7 @@ from pipeline.results.records import Record
 
 # For each part of a record, the fields that were added to it, with what stands for them in a record from before.
 # A field that is missing and not listed here is damage.
-_ARRAY = {"multiplied": None, "donation": None}
+_ARRAY: dict[str, object] = {"multiplied": None, "donation": None}
 ADDED: dict[str, dict[str, object]] = {
     "": {
         "params": {},

@@ -91,6 +91,7 @@ class Examination:
             mesh={"node": [node_count]},
             env={},
             labels={},
+            script=None,
         )
         per_slurm_node = per_node if self.cluster.kind == "slurm" else None
         cluster = dataclasses.replace(self.cluster, max_retries=0, gpus_per_node=per_slurm_node)
