@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import linecache
 import site
 import sys
 import sysconfig
@@ -19,6 +20,24 @@ _INSTALLED = [
     Path(str(folder)).resolve()
     for folder in (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"), resources.PACKAGE)
 ]
+
+
+class UsersFiles:
+    """Tells which files are the user's, and remembers them, so that their lines can be quoted."""
+
+    def __init__(self) -> None:
+        self._paths: dict[str, set[str]] = {}
+
+    def __call__(self, filename: str) -> bool:
+        # Code typed at a prompt or in a notebook has a name such as <stdin>.
+        if owned := not filename.startswith("<frozen") and not is_library(Path(filename).absolute()):
+            self._paths.setdefault(Path(filename).name, set()).add(filename)
+        return owned
+
+    def text_at(self, source: str) -> str | None:
+        name, _, number = source.rpartition(":")
+        paths = list(self._paths.get(name, ()))
+        return (linecache.getline(paths[0], int(number)).strip() or None) if len(paths) == 1 else None
 
 
 @functools.cache

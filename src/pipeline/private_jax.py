@@ -3,20 +3,24 @@
 import contextlib
 import contextvars
 import functools
-import gc
-import inspect
-import sys
+import importlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import jax
+from jax._src import literals, shard_map, source_info_util
+from jax._src.interpreters import ad
 from jaxlib import _jax
+
+T = TypeVar("T")
 
 # Fewer values than this are keys being split. A long chain of those, unrolled, takes XLA half a minute to compile.
 _FEWEST_UNROLLED = 9
 _stand_ins: contextvars.ContextVar[dict[str, Callable[..., object]]] = contextvars.ContextVar("stand_ins")
 _INTERCEPTING = threading.Lock()
+_CUDNN_ATTENTION = "jax._src.cudnn.fused_attention_stablehlo"
+_BACKWARD_SCOPE = jax.make_user_context(None)  # a part of the key of JAX's caches, which hold traces made without it
 
 
 def bind_cpu_collectives_to(address: str) -> None:
@@ -30,7 +34,8 @@ def absent_cudnn(version: tuple[int, int], compute_capability: str) -> contextli
     def numbers(capability: str) -> tuple[int, ...]:
         return tuple(map(int, capability.split(".")))
 
-    return _in_cudnn_attention(
+    return _standing_in(
+        _CUDNN_ATTENTION,
         check_cudnn_version=lambda _: 10_000 * version[0] + 100 * version[1],
         check_compute_capability=lambda _, least: numbers(compute_capability) >= numbers(least),
         is_cuda_compute_capability_equal=lambda _, other: numbers(compute_capability) == numbers(other),
@@ -39,15 +44,15 @@ def absent_cudnn(version: tuple[int, int], compute_capability: str) -> contextli
 
 def cudnn_calls_renamed(suffix: str) -> contextlib.AbstractContextManager[None]:
     """In this thread. A split call is lowered only while its program compiles."""
-    return _in_cudnn_attention(get_custom_call_name=lambda original, *flags: original(*flags) + suffix)
+    return _standing_in(_CUDNN_ATTENTION, get_custom_call_name=lambda original, *flags: original(*flags) + suffix)
 
 
 @contextlib.contextmanager
-def _in_cudnn_attention(**stand_ins: Callable[..., object]) -> Iterator[None]:
-    """Each stands in for the function of its name, which it gets as its first argument."""
+def _standing_in(module: str, **stand_ins: Callable[..., object]) -> Iterator[None]:
+    """In this thread, each stands in for the module's function of its name, which it gets as its first argument."""
     with _INTERCEPTING:
         for name in stand_ins:
-            _intercept(name)
+            _intercept(module, name)
     token = _stand_ins.set(_stand_ins.get({}) | stand_ins)
     try:
         yield
@@ -56,16 +61,14 @@ def _in_cudnn_attention(**stand_ins: Callable[..., object]) -> Iterator[None]:
 
 
 @functools.cache
-def _intercept(name: str) -> None:
-    from jax._src.cudnn import fused_attention_stablehlo as attention
-
-    def intercepted(*arguments: object) -> object:
+def _intercept(module: str, name: str) -> None:
+    def intercepted(*arguments: object, **keywords: object) -> object:
         stand_in = _stand_ins.get({}).get(name)
-        return stand_in(original, *arguments) if stand_in else original(*arguments)
+        return stand_in(original, *arguments, **keywords) if stand_in else original(*arguments, **keywords)
 
-    if hasattr(attention, name):
-        original = getattr(attention, name)
-        setattr(attention, name, intercepted)
+    if hasattr(home := importlib.import_module(module), name):
+        original = getattr(home, name)
+        setattr(home, name, intercepted)
 
 
 def lower_with_fused_random(traced: jax.stages.Traced) -> Any:
@@ -88,6 +91,13 @@ def lower_with_fused_random(traced: jax.stages.Traced) -> Any:
     return traced.lower(_private_parameters=LoweringParameters(override_lowering_rules=rules))
 
 
+def retyped_literal(value: T, change: Callable[[jax.core.ShapedArray], jax.core.ShapedArray]) -> T:
+    """A literal of a jaxpr remembers its type, and with that the mesh under which it was traced."""
+    if not isinstance(value, literals.TypedNdArray):
+        return value
+    return cast(T, literals.TypedNdArray(value, change(value.aval)))
+
+
 def distributed_client() -> Any:
     """The coordinator's key-value store, for which JAX has no public door."""
     from jax._src import distributed
@@ -95,64 +105,63 @@ def distributed_client() -> Any:
     return distributed.global_state.client
 
 
-@contextlib.contextmanager
-def shard_maps_follow_context(*, restore: bool = False) -> Iterator[None]:
-    """A function made by `shard_map` with no mesh keeps the first that it meets, and we trace it under several.
+@functools.cache
+def let_shard_maps_follow_context() -> None:
+    """Before JAX 0.12, a `shard_map` with no mesh keeps the first that it meets, and raises under any other.
 
-    With `restore`, each has afterwards the mesh that it had before: its owner will call it again.
+    From now on it takes the one in context, as it does in later versions. No call that worked before changes.
     """
-    from jax._src import shard_map
-
-    checks = getattr(shard_map, "_shmap_checks", None)  # if a later JAX has none, such a function fails loudly
-    before: dict[tuple[Any, int], tuple[Any, Any]] = {}  # by the wrapper's code and the function in it
+    if "init_mesh" in shard_map._shard_map.__code__.co_cellvars:
+        return
+    checks: Callable[..., object] = shard_map._shmap_checks
 
     def following(mesh: Any, *rest: Any) -> Any:
-        assert checks is not None
-        if not isinstance(mesh, jax.sharding.Mesh):
-            frame, context = sys._getframe(1), jax.sharding.get_abstract_mesh()
-            if restore and "f" in frame.f_locals:
-                before.setdefault((frame.f_code, id(frame.f_locals["f"])), (frame.f_locals["f"], mesh))
-            if mesh is not None and mesh.axis_names == context.axis_names:
-                mesh = None
-        return checks(mesh, *rest)
+        remembered = isinstance(mesh, jax.sharding.AbstractMesh)
+        follows = remembered and mesh.axis_names == jax.sharding.get_abstract_mesh().axis_names
+        return checks(None if follows else mesh, *rest)
 
-    if checks is None or checks.__name__ == following.__name__:
-        yield
-        return
     shard_map._shmap_checks = following
-    try:
-        yield
-    finally:
-        shard_map._shmap_checks = checks
-        for code in {code for code, _ in before}:
-            for wrapper in filter(inspect.isfunction, gc.get_referrers(code)):
-                cells = dict(zip(code.co_freevars, wrapper.__closure__ or (), strict=False))
-                known = before.get((code, id(cells["f"].cell_contents))) if {"f", "mesh"} <= cells.keys() else None
-                if known and not isinstance(cells["mesh"].cell_contents, jax.sharding.Mesh):
-                    cells["mesh"].cell_contents = known[1]
+
+
+@contextlib.contextmanager
+def nested_options_hoisted() -> Iterator[dict[str, object]]:
+    """JAX refuses a `jit` with `compiler_options` inside another. In this thread they go into the dict instead."""
+    options: dict[str, object] = {}
+
+    def hoisting(original: Callable[..., object], p: Any, *rest: object) -> object:
+        options.update(p.params["compiler_options_kvs"])
+        return original(p._replace(params=p.params | {"compiler_options_kvs": ()}), *rest)
+
+    with _standing_in("jax._src.pjit", _run_python_pjit=hoisting):
+        yield options
 
 
 @contextlib.contextmanager
 def backward_functions_keep_their_lines(scope: str) -> Iterator[None]:
     """JAX labels all that a custom gradient's backward function does with the line that called the forward one.
 
-    Here it has its own lines, under that name scope.
+    In this thread it has its own lines, under that name scope.
     """
-    from jax._src.interpreters import ad
-    from jax.extend import source_info_util
+    with _INTERCEPTING:
+        _intercept_backward_functions()
+    with _BACKWARD_SCOPE(scope):
+        yield
 
+
+@functools.cache
+def _intercept_backward_functions() -> None:
     def with_own_lines(rule: Callable[..., Any], *arguments: Any, **params: Any) -> Any:
-        unset: Any = False  # None would keep the traceback that is in force
-        with source_info_util.user_context(unset, name_stack=source_info_util.current_name_stack().extend(scope)):
+        if _BACKWARD_SCOPE.value is None:
+            return rule(*arguments, **params)
+        with source_info_util.user_context(
+            None, name_stack=source_info_util.current_name_stack().extend(_BACKWARD_SCOPE.value)
+        ):
+            # Only this clears the traceback that is in force; the block above puts it back.
+            context = source_info_util._source_info_context
+            context.context = source_info_util.SourceInfo(None, context.context.name_stack)
             return rule(*arguments, **params)
 
     # Which of the tables has the rule depends on JAX's version.
-    tables: list[Any] = [getattr(ad, name, {}) for name in ("primitive_transposes", "fancy_transposes")]
-    usual = [(table, table[ad.custom_lin_p]) for table in tables if ad.custom_lin_p in table]
-    for table, rule in usual:
-        table[ad.custom_lin_p] = functools.partial(with_own_lines, rule)
-    try:
-        yield
-    finally:
-        for table, rule in usual:
-            table[ad.custom_lin_p] = rule
+    for table in (getattr(ad, name, {}) for name in ("primitive_transposes", "fancy_transposes")):
+        if ad.custom_lin_p in table:
+            table[ad.custom_lin_p] = functools.partial(with_own_lines, table[ad.custom_lin_p])

@@ -5,18 +5,27 @@ from pathlib import Path
 
 import jax
 
-from pipeline.engine.measurement import Measurement
-from pipeline.failures import PointError
+from pipeline.engine import stages
+from pipeline.engine.measurement import Measurement, run_stages
+from pipeline.failures import PointEndedError, PointError, describe_error
 from pipeline.findings import diagnose
 from pipeline.frontends.workload.building import read_workload
 from pipeline.frontends.workload.source import FrozenSource
-from pipeline.numerics.problem import Problem
+from pipeline.frontends.workload.tasks import SizedWorkload
 from pipeline.results.points import Point, WorkloadInfo
+from pipeline.runtime.context import Context
 from pipeline.runtime.environment import DeviceEnvironment
-from pipeline.runtime.input_cache import InputCache
 from pipeline.runtime.process_group import ProcessGroup
 
 HOST_BYTES = 4 << 30
+
+
+def guard(measurement, stage):
+    """Any other error fails the test."""
+    try:
+        return stage.run(measurement)
+    except PointError as error:
+        raise PointEndedError(describe_error(error, stage.name, 0)) from None
 
 
 @contextlib.contextmanager
@@ -28,12 +37,14 @@ def opened(path, copies, **params):
         name, _, line = place.rpartition(":")
         return (copies / name).read_text().splitlines()[int(line) - 1].strip()
 
-    def measure(size, *strategies, devices=4, limit_bytes=None, mesh=None, timeout_s=600.0, plan=False, shelf=None):
+    def measure(size, *strategies, devices=4, limit_bytes=None, mesh=None, timeout_s=600.0, plan=False, cache=None):
         site = DeviceEnvironment(
             jax.devices()[:devices], limit_bytes, HOST_BYTES, devices, 1, {"virtual_devices": True}
         )
-        problem = Problem(workload, info, size, site, ProcessGroup(), InputCache(site.room_bytes()))
-        problem.shelf, records = shelf, {}
+        sized, records = (
+            SizedWorkload(workload, info, size, Context(site, ProcessGroup(), source.is_user_file), cache),
+            {},
+        )
         for strategy in strategies or ["jit"]:
             point = Point(
                 workload=info.name,
@@ -47,20 +58,13 @@ def opened(path, copies, **params):
                 budget_s=1.0,
                 timeout_s=timeout_s,
             )
-            measurement = Measurement(point, point.record("pending", "cpu"), problem, site.devices)
-            for stage, step in measurement.steps_to_plan() if plan else measurement.steps_to_check():
-                try:
-                    step()
-                except PointError as error:
-                    failure = {"stage": stage, "rank": 0, "log": None, "traceback": None}
-                    measurement.record |= {"status": error.status, "reason": str(error), "failure": failure}
-                    break
-            diagnose(measurement.record, source_text)
-            records[strategy] = measurement.record
+            task = sized.task(point, site.devices)
+            found = run_stages(Measurement(task), (stages.to_plan if plan else stages.to_check)(task), guard)
+            diagnose(records.setdefault(strategy, found.record()), source_text)
         return records
 
     try:
-        workload = read_workload(source.load(), source.is_user_file, params)
+        workload = read_workload(source.load(), params)
         info = WorkloadInfo(Path(path).stem, str(path), list(workload.strategies), workload.x64)
         with jax.enable_x64(workload.x64):
             yield measure

@@ -9,7 +9,8 @@ from pipeline.frontends.workload.source import FrozenSource
 from pipeline.resources import JOBS
 from pipeline.runtime.executable import Executable
 from pipeline.runtime.generating import Generator
-from pipeline.runtime.inputs import Inputs, to_host
+from pipeline.runtime.inputs import Inputs
+from pipeline.runtime.outputs import to_host
 from support.command import write
 
 

@@ -6,15 +6,15 @@ import re
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 from pipeline.engine import traces
-from pipeline.engine.measurement import Measurement
+from pipeline.engine.measurement import Measurement, Profile
 from pipeline.engine.traces import Event, Operation
 from pipeline.hlo.collectives import exchanges
 from pipeline.hlo.module import Instruction, parse_module
 from pipeline.hlo.sources import Sources
 from pipeline.results.records import LineTime
+from pipeline.runtime.executable import Arguments
 from pipeline.runtime.process_group import ProcessGroup
 
 _MOST_CALLS = 5
@@ -22,26 +22,26 @@ _ENOUGH_S = 2.0
 _TRACED_RANKS = 8  # in the file that is kept; the times are those of all ranks
 
 
-def profile(measurement: Measurement, arguments: Callable[[], tuple[Any, ...]]) -> bytes | None:
-    """Every rank calls this. On rank 0 it fills the record's `profile`, and returns a trace for Perfetto."""
-    program, problem, ranks = measurement.program, measurement.problem, measurement.problem.ranks
+def profile(measurement: Measurement, arguments: Callable[[], Arguments], store: Callable[[bytes], str]) -> Profile:
+    """Every rank calls this. Rank 0 has the times, and gives `store` a trace for Perfetto."""
+    executable, ranks = measurement.executable, measurement.task.context.ranks
     calls: list[dict[Operation, float] | None] = []
     start = time.monotonic()
     while True:
         # A trace for each call keeps the restoring of donated inputs out of it.
-        events = traces.trace(functools.partial(program.run, arguments()), ranks.barrier)
-        calls.append(_mean_of_devices(events, ranks, len(program.devices)))
+        events = traces.trace(functools.partial(executable.run, arguments()), ranks.barrier)
+        calls.append(_mean_of_devices(events, ranks, executable.mesh.size))
         if ranks.broadcast(len(calls) == _MOST_CALLS or time.monotonic() - start > _ENOUGH_S):
             break
     by_rank = ranks.gather(traces.without_noise(events) if ranks.rank < _TRACED_RANKS else [])
     if not ranks.leads:
-        return None
-    whole = [call for call in calls if call is not None]
+        return Profile(None, None)
+    lines, whole = None, [call for call in calls if call is not None]
     if whole and measurement.program_text:
         operations = dict.fromkeys(operation for call in whole for operation in call)
         medians = {each: statistics.median(call.get(each, 0.0) for call in whole) for each in operations}
-        measurement.record["profile"] = line_times(medians, measurement.program_text, problem.workload.is_user_file)
-    return traces.joined(by_rank[:_TRACED_RANKS])
+        lines = line_times(medians, measurement.program_text, measurement.task.context.is_user_file)
+    return Profile(lines, store(traces.joined(by_rank[:_TRACED_RANKS])))
 
 
 def _mean_of_devices(events: list[Event], ranks: ProcessGroup, devices: int) -> dict[Operation, float] | None:

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 
@@ -30,10 +29,10 @@ class Stopwatch:
     """The samples of one point. They are the same on every rank, and so is every decision made from them."""
 
     point: Point
-    call: Callable[..., Any]
-    arguments: Callable[[], tuple[Any, ...]]
+    call: Callable[..., object]
+    arguments: Callable[[], tuple[object, ...]]
     restores: bool  # whether every call needs new arguments
-    context: Callable[[], AbstractContextManager[Any]]
+    context: Callable[[], AbstractContextManager[None]]
     ranks: ProcessGroup
     samples_s: list[float] = field(default_factory=list)
     block_sizes: list[int] = field(default_factory=list)

@@ -1,7 +1,8 @@
-"""What a compiled program says of itself, written into its point's record."""
+"""What a compiled program says of itself."""
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import jax
@@ -10,79 +11,111 @@ from pipeline.cost import predict
 from pipeline.findings.memory_breakdown import memory_breakdown
 from pipeline.hlo.collectives import collectives_of
 from pipeline.hlo.flow import Value
-from pipeline.hlo.memory import compiled_memory
+from pipeline.hlo.memory import CompiledMemory, compiled_memory
 from pipeline.hlo.module import parse_module
 from pipeline.hlo.peak import temporaries_at_peak
 from pipeline.hlo.purposes import Purpose, Purposes
 from pipeline.hlo.shapes import arrays_in
 from pipeline.hlo.signature import Layout, layout_of, read_arguments
 from pipeline.hlo.sources import Sources
-from pipeline.numerics.problem import Problem
 from pipeline.program.equations import CONSTRAINTS, Equation, Equations
 from pipeline.program.offline import cards_per_node
-from pipeline.results.records import Collective, Record
+from pipeline.results.records import ArrayInfo, Collective, MemoryPart, Predicted, Record
+from pipeline.runtime.context import Context
 from pipeline.runtime.executable import Executable
 
 # Uses that would not have made XLA gather anything.
 _NEEDLESS = ("matmul", "split_again", "elementwise", "batch", "reduce")
 
 
-def read_program(program: Executable, problem: Problem, record: Record) -> "Reading | None":
-    """Only rank 0 reads the text."""
-    if program.compiled is None:
-        return None
-    note_sizes(program, program.compiled, record)
-    text = program.compiled.as_text() if problem.ranks.leads else None
-    if not text:
-        return None
-    reading = Reading(program, program.compiled, text, problem.workload.is_user_file)
-    reading.note(record)
-    if target := problem.site.target:
-        record["predicted"] = predict(text, target, problem.workload.is_user_file, cards_per_node(program.mesh))
-    return reading
+@dataclass(frozen=True)
+class Compilation:
+    """Only rank 0 reads the text, and so has the fields from `text` on."""
+
+    inputs: list[ArrayInfo]
+    outputs: list[ArrayInfo]
+    memory: CompiledMemory | None
+    text: str | None = None
+    collectives: list[Collective] | None = None
+    callback_shapes: list[list[int]] | None = None
+    at_peak: list[MemoryPart] | None = None
+    predicted: Predicted | None = None
+
+    def added_to(self, record: Record) -> Record:
+        total, temporaries = (self.memory.total, self.memory.temporaries) if self.memory else (None, None)
+        return record | {
+            "inputs": self.inputs,
+            "outputs": self.outputs,
+            "memory": record["memory"]
+            | {"per_device_bytes": total, "temporary_bytes": temporaries, "at_peak": self.at_peak},
+            "collectives": self.collectives,
+            "callback_shapes": self.callback_shapes,
+            "predicted": self.predicted,
+        }
 
 
-def note_sizes(program: Executable, compiled: jax.stages.Compiled, record: Record) -> None:
-    if memory := compiled_memory(compiled):
-        record["memory"]["per_device_bytes"] = memory.total
-        record["memory"]["temporary_bytes"] = memory.temporaries
-    record["outputs"] = program.describe_compiled_outputs()
+def read_executable(executable: Executable, context: Context) -> "tuple[Compilation | None, Reading | None]":
+    if (compiled := executable.compiled) is None:
+        return None, None
+    if not (context.ranks.leads and (text := compiled.as_text())):
+        return _sizes(executable, compiled), None
+    reading, target = Reading(executable, compiled, text, context.is_user_file), context.site.target
+    predicted = predict(text, target, context.is_user_file, cards_per_node(executable.mesh)) if target else None
+    return replace(reading.compilation(), predicted=predicted), reading
+
+
+def _sizes(executable: Executable, compiled: jax.stages.Compiled) -> Compilation:
+    return Compilation(executable.describe_inputs(), executable.describe_outputs(compiled), compiled_memory(compiled))
 
 
 class Reading:
     """A program with what has been read from it."""
 
     def __init__(
-        self, program: Executable, compiled: jax.stages.Compiled, text: str, is_user_file: Callable[[str], bool]
+        self, executable: Executable, compiled: jax.stages.Compiled, text: str, is_user_file: Callable[[str], bool]
     ) -> None:
-        self.program, self.compiled, self.text, self.is_user_file = program, compiled, text, is_user_file
-        self._hlo, self.mesh_shape = parse_module(text), dict(program.mesh.shape)
+        self.executable, self.compiled, self.text, self.is_user_file = executable, compiled, text, is_user_file
+        self._hlo, self.mesh_shape = parse_module(text), dict(executable.mesh.shape)
         self.sources = Sources(self._hlo, is_user_file)
         found = collectives_of(self._hlo, self.mesh_shape, self.sources)
         self.arguments = read_arguments(compiled, self._hlo, self.mesh_shape)
         self.purposes = Purposes(self._hlo, found, self.arguments, self.mesh_shape)
         self.collectives = [(collective, self.purposes.of.get(each)) for each, collective in found.items()]
-        self.equations = Equations(program.traced.jaxpr.jaxpr if program.traced else None, is_user_file)
+        self.equations = Equations(jaxpr.jaxpr if (jaxpr := executable.compiled_jaxpr) else None, is_user_file)
         self.constraints: dict[Value, Equation] = {}  # by the gather that each causes
 
-    def note(self, record: Record) -> None:
-        record["collectives"] = [self._explained(*pair) for pair in self.collectives]
-        flow, inputs = self.purposes.flow, record["inputs"] or []
-        record["callback_shapes"] = [
+    def compilation(self) -> Compilation:
+        sizes, flow = _sizes(self.executable, self.compiled), self.purposes.flow
+        callback_shapes = [
             array.dimensions or []
             for value in flow.values
             if value.opcode == "custom-call" and "callback" in value.instruction.attributes["custom_call_target"]
             for part in (value, *value.operands)
             for array in arrays_in(part.shape)
         ]
-        if self.program.strategy.place is not None or len(inputs) != len(self.arguments):
-            inputs = []  # the program takes other arrays than the workload's inputs
-        for position, (leaf, argument) in enumerate(zip(inputs, self.arguments, strict=False)):
-            leaf["multiplied"] = bool(self.purposes.roles.multiplied >> position & 1)
-            leaf["donation"] = ("reused" if argument.reused else "unused") if argument.donated else None
-        if memory := compiled_memory(self.compiled):
+        inputs: list[ArrayInfo] = []
+        if self.executable.takes_inputs and len(sizes.inputs) == len(self.arguments):
+            for position, (leaf, argument) in enumerate(zip(sizes.inputs, self.arguments, strict=True)):
+                multiplied = bool(self.purposes.roles.multiplied >> position & 1)
+                inputs.append(
+                    leaf
+                    | {
+                        "multiplied": multiplied,
+                        "donation": ("reused" if argument.reused else "unused") if argument.donated else None,
+                    }
+                )
+        at_peak = None
+        if sizes.memory:
             temporaries = temporaries_at_peak(self._hlo, flow, self.sources)
-            record["memory"]["at_peak"] = memory_breakdown(inputs, memory, temporaries, self.program.unplaced_bytes)
+            at_peak = memory_breakdown(inputs, sizes.memory, temporaries, self.executable.unplaced_bytes)
+        return replace(
+            sizes,
+            inputs=inputs or sizes.inputs,
+            text=self.text,
+            collectives=[self._explained(*pair) for pair in self.collectives],
+            callback_shapes=callback_shapes,
+            at_peak=at_peak,
+        )
 
     def _explained(self, collective: Collective, purpose: Purpose | None) -> Collective:
         if purpose and purpose.use == "batch" and self._splits_features(purpose.value):

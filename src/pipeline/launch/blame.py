@@ -116,7 +116,7 @@ def _timeout(launch: Launch, ranks: list[int], stage: str, point: Point | None) 
     waiting = []
     for rank in ranks:
         stack, fault = _stack(launch, rank), launch.fault(rank)
-        if any("worker/team.py" in line for line in stack) or (not stack and fault and fault["stage"] == WAIT):
+        if any("worker/linked_group.py" in line for line in stack) or (not stack and fault and fault["stage"] == WAIT):
             waiting.append(rank)
         elif stack:
             stuck[f" at {place}" if (place := logs.user_place(stack)) else ""].append(rank)

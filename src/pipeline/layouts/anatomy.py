@@ -1,21 +1,22 @@
 """A function traced at its inputs' shapes, with all that a layout needs to know of it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax.extend.core import ClosedJaxpr
-from jax.sharding import AbstractMesh, AxisType, PartitionSpec, use_abstract_mesh
+from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
+from pipeline import private_jax
 from pipeline.failures import ContractError
+from pipeline.frontends.functions import leaf_names
 from pipeline.frontends.statics import hide_in_models, taking_hidden
 from pipeline.layouts.classes import Classes, dimensions
 from pipeline.layouts.graph import Operation, Value, read_graph
 from pipeline.layouts.roles import state
 from pipeline.layouts.sites import Axes, Sites, Splits
+from pipeline.program.meshes import replacing_mesh
 from pipeline.program.settings import settings_kept
-from pipeline.runtime.inputs import leaf_names
 from pipeline.wording import counted
 
 
@@ -25,7 +26,7 @@ class Anatomy:
     ) -> None:
         """`own_mesh` has the axes that the function's own constraints and shard_maps name."""
         self.program, self.results = _traced(taking_hidden(fn), shapes, own_mesh)
-        self.paths = leaf_names([path for path, _ in jax.tree.leaves_with_path(shapes)], fn)
+        self.paths = leaf_names(shapes, fn)
         self.graph = read_graph(self.program)
         self.classes = Classes(self.graph, self.paths)
         self.sites = Sites(self.graph, self.classes)
@@ -94,19 +95,9 @@ class Specs:
         return PartitionSpec(*entries)
 
 
-def abstract_mesh(sizes: Mapping[str, int]) -> AbstractMesh:
-    return AbstractMesh(tuple(sizes.values()), tuple(sizes), (AxisType.Auto,) * len(sizes))
-
-
-@contextmanager
-def replacing_mesh(mesh: AbstractMesh) -> Iterator[None]:
-    # JAX lets a mesh of another size follow only an empty one.
-    with use_abstract_mesh(AbstractMesh((), ())), use_abstract_mesh(mesh):
-        yield
-
-
 def _traced(fn: Callable[..., Any], shapes: tuple[Any, ...], mesh: AbstractMesh) -> tuple[ClosedJaxpr, Any]:
     """Code that uses `reshard` or `out_sharding` traces only on Explicit axes."""
+    private_jax.let_shard_maps_follow_context()
     errors = []
     for each in dict.fromkeys((mesh, mesh.update(axis_types=(AxisType.Explicit,) * len(mesh.shape)))):
         try:

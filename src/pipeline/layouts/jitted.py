@@ -7,7 +7,8 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from pipeline.layouts.anatomy import replacing_mesh, shape_of
+from pipeline.layouts.anatomy import shape_of
+from pipeline.program.meshes import replacing_mesh
 
 Shardings = Any  # a pytree like the arguments
 

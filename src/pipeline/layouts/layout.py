@@ -11,11 +11,11 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from pipeline.failures import NotApplicableError
 from pipeline.frontends.statics import hide_in_models, revealed
-from pipeline.layouts.anatomy import Anatomy, Specs, Traces, abstract_mesh, replacing_mesh
+from pipeline.layouts.anatomy import Anatomy, Specs, Traces
 from pipeline.layouts.jitted import Jitted
 from pipeline.layouts.pins import run_pinned
 from pipeline.layouts.sites import Axes, Axis, Choice, Storage
-from pipeline.program.meshes import DerivedSpecs, build_mesh
+from pipeline.program.meshes import DerivedSpecs, abstract_mesh, build_mesh, replacing_mesh
 from pipeline.wording import listed, suggestion
 
 _BESIDE = " beside "

@@ -2,8 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,24 +11,26 @@ from jax.extend.core import JaxprEqn
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from pipeline.layouts import graph
-from pipeline.layouts.anatomy import Anatomy, Specs, replacing_mesh
+from pipeline.layouts.anatomy import Anatomy, Specs
 from pipeline.layouts.factors import Work
 from pipeline.layouts.graph import Operation, Path
-from pipeline.program.remesh import Moved, Unplaced
-from pipeline.program.replay import Value, bind, equations
+from pipeline.program.bodies import equations
+from pipeline.program.remesh import Remesh
+from pipeline.program.replay import bind
+from pipeline.program.unshard import Unshard
 
 _FREE = PartitionSpec.UNCONSTRAINED
 _TRACED_APART = ("remat2", "scan", "while", "cond")
 
 
-def run_pinned(anatomy: Anatomy, specs: Specs, leaves: Sequence[Value], mesh: Mesh | AbstractMesh) -> Any:
+def run_pinned(anatomy: Anatomy, specs: Specs, leaves: Sequence[jax.Array], mesh: Mesh | AbstractMesh) -> Any:
     """Under `jit`, with the layout's mesh in context."""
 
-    def placed(values: Sequence[Value], like: Sequence[graph.Value]) -> list[Value]:
+    def placed(values: Sequence[jax.Array], like: Sequence[graph.Value]) -> list[jax.Array]:
         shardings = [NamedSharding(mesh, specs.of_value(value)) for value in like]
         return list(jax.lax.with_sharding_constraint(list(values), shardings))
 
-    def run(*inputs: Value) -> list[Value]:
+    def run(*inputs: jax.Array) -> list[jax.Array]:
         outputs = _Pins(anatomy, specs).jaxpr(anatomy.program, placed(inputs, anatomy.graph.inputs))
         return placed(outputs, anatomy.destinations)
 
@@ -44,33 +45,31 @@ def _refuse_derivative(*_: Any) -> Any:
     raise TypeError("A layout keeps no custom derivative; take the gradient inside the function, and lay that out.")
 
 
-def _pinned(values: Sequence[Value], specs: Any) -> list[Value]:
+def _pinned(values: Sequence[jax.Array], specs: Any) -> list[jax.Array]:
     return [
         jax.lax.with_sharding_constraint(value, spec) if getattr(value, "shape", ()) else value
         for value, spec in zip(values, specs, strict=True)
     ]
 
 
-class _Pins(Unplaced):
+class _Pins(Remesh):
     """Pins stand around kernels and loops. Between them the compiler has no choice that matters."""
 
     def __init__(self, anatomy: Anatomy, specs: Specs) -> None:
         self._graph, self._sites, self._specs = anatomy.graph, anatomy.sites, specs
         self._path: Path = ()
-        self._gathered: dict[tuple[graph.Value, PartitionSpec], Value] | None = None  # within a remat's block
+        self._gathered: dict[tuple[graph.Value, PartitionSpec], jax.Array] | None = None  # within a remat's block
 
-    @contextmanager
-    def context(self, eqn: JaxprEqn) -> Iterator[None]:
-        mesh = jax.sharding.get_abstract_mesh()
-        with super().context(eqn), replacing_mesh(mesh):
-            yield
+    def sharding(self, sharding: NamedSharding) -> None:
+        return None
 
-    def shard_map(self, eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
-        return Moved().shard_map(eqn, inputs)
+    def aval(self, aval: jax.core.ShapedArray) -> jax.core.ShapedArray:
+        return Unshard().aval(aval)
 
-    def equation(self, eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
-        if _moves_memory(eqn):
-            return bind(eqn, inputs)
+    def shard_map(self, eqn: JaxprEqn, inputs: list[jax.Array], **changed: object) -> list[jax.Array]:
+        return Remesh().shard_map(eqn, inputs)
+
+    def equation(self, eqn: JaxprEqn, inputs: list[jax.Array]) -> list[jax.Array]:
         outer = self._path, self._gathered
         self._path = (*self._path, id(eqn))
         if eqn.primitive.name in _TRACED_APART:
@@ -80,7 +79,7 @@ class _Pins(Unplaced):
         finally:
             self._path, self._gathered = outer
 
-    def _with_pins(self, eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
+    def _with_pins(self, eqn: JaxprEqn, inputs: list[jax.Array]) -> list[jax.Array]:
         of_value = functools.partial(self._specs.of_value, uneven=_FREE)
         if self._path in self._graph.loops:
             operands, results = self._graph.loops[self._path]
@@ -97,7 +96,7 @@ class _Pins(Unplaced):
             outputs = super().equation(eqn, list(map(self._operand, inputs, kernels[0].operands, specs)))
         return _pinned(outputs, map(of_value, kernels[-1].results))
 
-    def _operand(self, given: Value, value: graph.Value, spec: PartitionSpec) -> Value:
+    def _operand(self, given: jax.Array, value: graph.Value, spec: PartitionSpec) -> jax.Array:
         """A remat's block gathers a weight once, to recompute and to go back. Elsewhere it would be held too long."""
         if not self._sites.is_stored[self._sites.of[value]]:
             return _pinned([given], [spec])[0]
@@ -109,8 +108,8 @@ class _Pins(Unplaced):
         return gathered[value, spec]
 
     def _local(
-        self, kernel: Callable[[list[Value]], list[Value]], stages: Sequence[Operation], inputs: list[Value]
-    ) -> list[Value]:
+        self, kernel: Callable[[list[jax.Array]], list[jax.Array]], stages: Sequence[Operation], inputs: list[jax.Array]
+    ) -> list[jax.Array]:
         run: Callable[..., Any] = jax.shard_map(
             lambda *blocks: tuple(kernel(list(blocks))),
             in_specs=tuple(self._specs.of_operands(stages[0])),
@@ -119,7 +118,7 @@ class _Pins(Unplaced):
         )
         return list(run(*inputs))
 
-    def _transform(self, eqn: JaxprEqn, stages: Sequence[Operation], inputs: list[Value]) -> list[Value]:
+    def _transform(self, eqn: JaxprEqn, stages: Sequence[Operation], inputs: list[jax.Array]) -> list[jax.Array]:
         """Neighbouring axes that are transformed under the same split share a call."""
         kind, lengths = eqn.params["fft_type"].name, eqn.params["fft_lengths"]
         order = range(-len(stages), 0) if kind.startswith("I") else range(-1, -len(stages) - 1, -1)
@@ -132,10 +131,5 @@ class _Pins(Unplaced):
         return inputs
 
 
-def _on_each(fn: Callable[[Value], Value], values: list[Value]) -> list[Value]:
+def _on_each(fn: Callable[[jax.Array], jax.Array], values: list[jax.Array]) -> list[jax.Array]:
     return list(map(fn, values))
-
-
-def _moves_memory(eqn: JaxprEqn) -> bool:
-    """As offloading to the host does, which is no matter of layout."""
-    return any(isinstance(place, jax.memory.Space) for place in eqn.params.get("devices", ()))

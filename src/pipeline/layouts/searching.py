@@ -76,7 +76,7 @@ class Search:
     ) -> None:
         self._trials, self._keep, self._tell, self._compiling, self._avoid = trials, keep, tell, compiling, avoid
         self._start, self._budget_s = time.monotonic(), math.inf if budget_s is None else budget_s
-        self._limit, target = trials.problem.site.limit_bytes, trials.problem.site.target
+        self._limit, target = trials.context.site.limit_bytes, trials.context.site.target
         assert target is not None
         point = trials.point
         self._per_node = point.devices // point.nodes if point.nodes > 1 else target.gpus_per_node

@@ -1,22 +1,31 @@
 """A workload at one size as the search sees it: traced once, and planned in any layout by the engine."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import jax
+from jax.tree_util import PyTreeDef
 
-from pipeline.engine.measurement import Measurement
-from pipeline.failures import describe_error
-from pipeline.layouts.anatomy import Anatomy, Traces, abstract_mesh
+from pipeline.engine import stages
+from pipeline.engine.measurement import Measurement, run_stages
+from pipeline.engine.tasks import Description, Task
+from pipeline.frontends import functions
+from pipeline.frontends.baselines import as_written
+from pipeline.frontends.statics import taking_hidden
+from pipeline.layouts.anatomy import Anatomy, Traces
 from pipeline.layouts.layout import Layout
-from pipeline.numerics.problem import Problem
-from pipeline.program.meshes import build_mesh
+from pipeline.numerics.problem import Candidate, Problem
+from pipeline.numerics.reference import Computation
+from pipeline.program.compilation import in_mesh
+from pipeline.program.meshes import abstract_mesh, build_mesh
 from pipeline.program.offline import is_absent, tracing_for
 from pipeline.results.points import Point
 from pipeline.results.records import Record
-
-_UNSPLIT_STAGE = "compiling for one device"  # it would double the cost, and says nothing of a layout
+from pipeline.runtime.context import Context
+from pipeline.runtime.executable import Executable
+from pipeline.runtime.inputs import Inputs
 
 
 @dataclass(frozen=True)
@@ -25,12 +34,34 @@ class Planned:
     program_text: str | None
 
 
+@dataclass(frozen=True)
+class Written:
+    """The function to lay out, as its frontend has it."""
+
+    fn: Callable[..., object]  # for a mesh of one device
+    fn_on: Callable[[Sequence[jax.Device]], Callable[..., object]]  # for its own mesh on those
+    mesh: Mapping[str, int]
+    donate: tuple[int, ...]
+    inputs: Inputs
+    in_tree: PyTreeDef
+    description: Description
+
+    @property
+    def shapes(self) -> tuple[object, ...]:
+        return tuple(self.in_tree.unflatten(self.inputs.leaves))
+
+
 class Trials:
-    def __init__(self, problem: Problem, point: Point, devices_for: Callable[[int], Sequence[jax.Device]]) -> None:
-        """`point` is that of the workload's `jit`. `devices_for` raises ValueError for more than there can be."""
-        self.problem, self.point, self.devices_for = problem, point, devices_for
+    def __init__(
+        self,
+        point: Point,
+        context: Context,
+        written: Written,
+        devices_for: Callable[[int], Sequence[jax.Device]],
+    ) -> None:
+        """`devices_for` raises ValueError for more than there can be."""
+        self.point, self.context, self.devices_for, self._written = point, context, devices_for, written
         self._x64 = bool(jax.config.values["jax_enable_x64"])
-        self._strategy = problem.workload.strategies["jit"]
         with self.for_target():
             self.anatomy, self.blank = self._dissect()
 
@@ -40,49 +71,42 @@ class Trials:
         with tracing_for(mesh) if is_absent(mesh) else contextlib.nullcontext():
             yield
 
-    def plan(self, layout: Layout, devices: int) -> Planned:
-        """In any thread."""
-        keys = layout.variant(self._traces)
-        strategy = replace(self._strategy, **keys, name="found", own_mesh=True, explicit=())
-        workload = self.problem.workload
-        workload = replace(workload, strategies=workload.strategies | {"found": strategy}, rebuild=None)
-        problem = self.problem.with_workload(workload)
-        point = replace(self.point, strategy="found", devices=devices, asked_mesh={})
+    def plan(self, layout: Layout, count: int) -> Planned:
+        """In any thread. What goes wrong is in the record."""
+        devices, written = self.devices_for(count), self._written
+
+        def candidate() -> Candidate:
+            mesh, fn = build_mesh(layout.mesh, devices), taking_hidden(layout.variant(self._traces)["fn"])
+            with in_mesh(mesh):
+                specs = jax.tree.leaves(layout.in_specs(self._traces, written.shapes, mesh.abstract_mesh))
+            leaves = functions.input_leaves(written.inputs, written.in_tree, mesh, specs, layout.donate)
+            executable = Executable.of(functions.trace(fn, written.in_tree, leaves, mesh), written.inputs, mesh)
+            return Candidate(
+                Problem(Computation(written.inputs, functools.partial(as_written, executable)), self.context),
+                executable,
+            )
+
+        point = replace(self.point, strategy="found", devices=count, asked_mesh={})
+        task = Task(point, self.context, devices, lambda: written.description, candidate)
         with jax.enable_x64(self._x64):  # a caller's `with` holds only in its own thread
-            return plan(problem, point, self.devices_for(devices))
+            return planned(task)
 
     def _dissect(self) -> tuple[Anatomy, Layout]:
         """Under as little of the function's own mesh as it will take. Only a shard_map keeps that mesh."""
-        inputs, workload, own = self.problem.inputs, self.problem.workload, self._strategy
-        arguments = inputs.tree(inputs.leaves)
-        self._traces = Traces(own.fn)
-        for sizes in ({}, dict.fromkeys(own.mesh, 1)):
+        written = self._written
+        self._traces = Traces(written.fn)
+        for sizes in ({}, dict.fromkeys(written.mesh, 1)):
             with contextlib.suppress(Exception):  # if it is no matter of the mesh, it comes up again below
-                anatomy = self._traces.at(arguments, abstract_mesh(sizes), own.donate)
+                anatomy = self._traces.at(written.shapes, abstract_mesh(sizes), written.donate)
                 if anatomy.graph.manual_mesh is None:
-                    return anatomy, Layout({"x": -1}, donate=own.donate, own_mesh=sizes)
+                    return anatomy, Layout({"x": -1}, donate=written.donate, own_mesh=sizes)
                 break
         devices = self.devices_for(self.point.devices)
-        own = workload.strategy_on("jit", self.point.asked_mesh, devices)
-        self._traces = Traces(own.fn)
-        anatomy = self._traces.at(arguments, build_mesh(own.mesh, devices).abstract_mesh, own.donate)
-        return anatomy, Layout(own.mesh, donate=own.donate, own_mesh=own.mesh)
+        self._traces = Traces(written.fn_on(devices))
+        anatomy = self._traces.at(written.shapes, build_mesh(written.mesh, devices).abstract_mesh, written.donate)
+        return anatomy, Layout(written.mesh, donate=written.donate, own_mesh=written.mesh)
 
 
-def plan(problem: Problem, point: Point, devices: Sequence[jax.Device]) -> Planned:
-    """What goes wrong is in the record."""
-    record = point.record("pending", "cpu" if devices[0].platform == "cpu" else "gpu")
-    record["environment"] = problem.site.environment
-    measurement = Measurement(point, record, problem, devices)
-    measurement.advises = False  # the layouts found are the remedy
-    for stage, step in measurement.steps_to_plan():
-        try:
-            if stage != _UNSPLIT_STAGE:
-                step()
-        except Exception as error:
-            failure = describe_error(error, stage, 0)
-            record["status"], record["reason"] = failure.status, failure.reason
-            if failure.status == "failed":
-                record["failure"] = {"stage": stage, "rank": 0, "log": None, "traceback": failure.traceback}
-            break
-    return Planned(record, measurement.program_text)
+def planned(task: Task) -> Planned:
+    measurement = run_stages(Measurement(task), stages.to_rank(task))
+    return Planned(measurement.record(), measurement.program_text)

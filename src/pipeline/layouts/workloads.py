@@ -39,7 +39,7 @@ def with_layouts(workload: str, layouts: Mapping[str, Layout], /, **params: Any)
         own = names_on(mesh) if mesh.axis_names == own_axes and mesh.size > 1 else alone
         traces = {False: Traces(alone["fn"]), True: Traces(own["fn"])}
         variants = {name: each.variant(traces[each.own_mesh == each.mesh]) for name, each in layouts.items()}
-        work = read_names(own, bool).single.work  # the module may use that name for something else
+        work = read_names(own).single.work  # the module may use that name for something else
         return {name.lower(): value for name, value in own.items()} | {"work": work, "variants": variants}
 
     build.__signature__ = inspect.signature(functools.partial(builds, **params))  # type: ignore[attr-defined]

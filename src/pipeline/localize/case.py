@@ -13,6 +13,7 @@ from pipeline.localize.limits import Limits
 from pipeline.localize.rehearsal import Rehearsal, Rewrite, Value
 from pipeline.localize.steps import Body, Step
 from pipeline.numerics import tolerance
+from pipeline.program.dtypes import epsilon
 from pipeline.runtime.outputs import Array
 
 
@@ -40,7 +41,7 @@ class Result:
             return False
         slack = 0.0
         if is_inexact(whole):
-            slack = min(64 * tolerance.epsilon(whole.dtype) * largest([self.expected]), (self.error or np.inf) / 10)
+            slack = min(64 * epsilon(whole.dtype) * largest([self.expected]), (self.error or np.inf) / 10)
         room = np.minimum(3 * self.allowed, (self.error or np.inf) / 4)
         return bool(np.all(tolerance.distance(whole, self.expected) <= self.allowed + np.maximum(room, slack)))
 

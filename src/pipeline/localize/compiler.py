@@ -21,11 +21,11 @@ from pipeline.localize.partings import rounding
 from pipeline.localize.rehearsal import Rehearsal
 from pipeline.localize.steps import Place, flattened_equation
 from pipeline.localize.taps import Around, Tap, Tapping, defers_sums
-from pipeline.program import replay
-from pipeline.program.replay import AnyJaxpr
+from pipeline.program import bodies, replay
+from pipeline.program.bodies import AnyJaxpr
 from pipeline.results.location import Cause, Difference, Edit, Fault, Location, Parting
 from pipeline.runtime.executable import Executable
-from pipeline.runtime.outputs import read_outputs
+from pipeline.runtime.outputs import read_output
 from pipeline.runtime.process_group import ProcessGroup
 
 _MOST_LINES = 12  # tried one by one where letting the values out hides the fault; each costs a compile
@@ -80,7 +80,7 @@ class Compiled:
     def _ways_around(self, found: _Found) -> Iterator[tuple[str, list[edits.Change]]]:
         """Those that make the whole result right, the cheapest first."""
         name, place = found.eqn.primitive.name, found.place
-        deferring = [(eqn, Place(()).within(eqn, self.is_user_file)) for eqn in replay.equations(self.jaxpr)]
+        deferring = [(eqn, Place(()).within(eqn, self.is_user_file)) for eqn in bodies.equations(self.jaxpr)]
         frames = {at.stack[0] for eqn, at in deferring if defers_sums(eqn) and at.stack}
         ways: dict[str, list[edits.Change]] = {}
         if found.beyond is not None:
@@ -95,7 +95,7 @@ class Compiled:
                 yield way, changes
 
     def _by_lines(self) -> Location:
-        places = (Place(()).within(eqn, self.is_user_file) for eqn in replay.equations(self.jaxpr))
+        places = (Place(()).within(eqn, self.is_user_file) for eqn in bodies.equations(self.jaxpr))
         lines = {place.source: place for place in places if place.source}
         for source, place in itertools.islice(reversed(lines.items()), _MOST_LINES):
             if self._mends(Around("whole_result", partial(_is_on, source), self.is_user_file)):
@@ -169,10 +169,10 @@ class Compiled:
             branch = params["branches"][int(np.asarray(operands[0].addressable_data(0)))]
             return self._first_wrong(branch, operands[1:], [x.sharding for x in results], place, iterations)
         if name == "scan":
-            consts, carry, stacked = replay.scan_inputs(eqn, operands)
+            consts, carry, stacked = bodies.scan_operands(eqn, operands)
             body, rows = params["jaxpr"], list(range(params["length"]))[:: -1 if params["reverse"] else 1]
         elif name == "while":
-            _, consts, carry = replay.while_inputs(eqn, operands)
+            _, consts, carry = bodies.while_operands(eqn, operands)
             body, stacked, rows = params["body_jaxpr"], [], list(range(_MOST_ITERATIONS))
         else:
             return None
@@ -207,7 +207,7 @@ class Compiled:
             return together(self.ranks, lambda: jax.block_until_ready(call(*inputs)))
 
     def _gathered(self, array: jax.Array) -> Held:
-        return gathered(together(self.ranks, lambda: read_outputs(array, self.program.device_numbers)[0]), self.ranks)
+        return gathered(together(self.ranks, lambda: read_output("", array, self.program.device_numbers)), self.ranks)
 
     def _fault(self, cause: Cause, name: str, place: Place, way: str | None, changes: list[edits.Change]) -> Fault:
         return Fault(

@@ -10,8 +10,7 @@ import numpy as np
 
 from pipeline.failures import first_line
 from pipeline.localize.limits import UntoldError
-from pipeline.runtime.inputs import raw_bytes
-from pipeline.runtime.outputs import Array, Output
+from pipeline.runtime.outputs import Array, Output, raw_bytes
 from pipeline.runtime.process_group import ProcessGroup
 
 T = TypeVar("T")

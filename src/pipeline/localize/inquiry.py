@@ -1,18 +1,16 @@
 """From the comparison that decided a point to the evidence in its record. Every rank takes the same steps."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
 from jax.extend import core
 
-from pipeline.frontends.statics import has_hidden, taking_hidden
-from pipeline.frontends.workload.contract import Strategy
-from pipeline.localize import not_finite, tracing
+from pipeline.localize import not_finite
 from pipeline.localize.case import Case, Result
 from pipeline.localize.compiler import Compiled
 from pipeline.localize.faults import OwnStream, Search
@@ -23,14 +21,16 @@ from pipeline.localize.rehearsal import Rehearsal
 from pipeline.localize.steps import Body, flattened
 from pipeline.localize.ties import Ties, near_ties
 from pipeline.numerics import tolerance
-from pipeline.numerics.comparison import Trial
+from pipeline.numerics.checking import Verdict
+from pipeline.numerics.comparison import Comparison
 from pipeline.numerics.reference_outputs import ReferenceOutputs
+from pipeline.program.meshes import abstract
+from pipeline.program.program import Program
+from pipeline.program.upcast import Upcast
 from pipeline.results.codes import is_expected
 from pipeline.results.location import Excuse, Location, NotFinite
-from pipeline.results.records import Record
 from pipeline.runtime.executable import Executable
-from pipeline.runtime.inputs import Inputs
-from pipeline.runtime.outputs import Array, Output, read_outputs
+from pipeline.runtime.outputs import Array, Output, read_output
 from pipeline.wording import counted, listed
 
 T = TypeVar("T")
@@ -41,43 +41,46 @@ _LONGEST_S = 300.0
 _HOST_SHARE = 0.5
 
 
-def look_again(record: Record, program: Executable, outputs: list[Output], trial: Trial, remaining_s: float) -> None:
-    """`program` and `outputs` are the point's own, as written. It may change the status, but never fails."""
-    ranks, blocks = (
-        trial.problem.ranks,
-        (block.data for output in (*outputs, *trial.outputs) for block in output.blocks),
+def localize(
+    verdict: Verdict, comparison: Comparison, outputs: list[Output], expected: Sequence[str], remaining_s: float
+) -> Verdict:
+    """`outputs` are the point's own, as written. It may change the status, but never fails."""
+    shards = (block.data for output in (*outputs, *comparison.outputs) for block in output.blocks)
+    is_finite = all(
+        comparison.problem.ranks.all_gather(all(np.isfinite(data).all() for data in shards if is_inexact(data)))
     )
-    is_finite = all(ranks.all_gather(all(np.isfinite(data).all() for data in blocks if is_inexact(data))))
-    if is_finite and record["status"] != "wrong":
-        return
-    inquiry = _Inquiry(program, trial, min(_TIME_SHARE * remaining_s, _LONGEST_S))
-    if record["status"] == "wrong":
+    if is_finite and verdict.status != "wrong":
+        return verdict
+    inquiry = _Inquiry(comparison, min(_TIME_SHARE * remaining_s, _LONGEST_S))
+    if verdict.status == "wrong":
         try:
             found = inquiry.explanation()
         except UntoldError as error:
             found = Location(parting=None, faults=[], mended=False, untold=str(error))
-        _note(record, found)
+        verdict = _explained(verdict, found)
     if not is_finite and (evidence := inquiry.not_finite()):
-        _note_not_finite(record, evidence)
+        verdict = _with_not_finite(verdict, evidence, expected)
+    return verdict
 
 
 class _Inquiry:
-    def __init__(self, program: Executable, trial: Trial, seconds: float) -> None:
-        self._original, self._trial, self._problem, self._ranks = program, trial, trial.problem, trial.problem.ranks
-        self._limits = Limits(seconds, int(_HOST_SHARE * trial.problem.site.host_bytes))
+    def __init__(self, comparison: Comparison, seconds: float) -> None:
+        self._comparison, self._problem, self._ranks = comparison, comparison.problem, comparison.problem.ranks
+        self._is_user_file = comparison.problem.context.is_user_file
+        self._limits = Limits(seconds, int(_HOST_SHARE * comparison.problem.site.host_bytes))
 
     def explanation(self) -> Location | OwnStream | Ties:
-        trial = self._trial
-        if not self._alone(lambda: [o.path for o in trial.outputs] == [o.path for o in self._answer.outputs]):
+        comparison = self._comparison
+        if not self._alone(lambda: [o.path for o in comparison.outputs] == [o.path for o in self._answer.outputs]):
             raise UntoldError("the two results have different leaves")
         inputs = self._inputs
-        held = [gathered(output, self._ranks) for output in trial.outputs]
+        held = [gathered(output, self._ranks) for output in comparison.outputs]
         case = cache(lambda: self._case(inputs, held))
         if found := self._alone(lambda: self._in_the_text(case())):
             return found
-        if trial.rounds_coarsely:
+        if comparison.rounds_coarsely:
             raise UntoldError("it comes out right when it is run one operation at a time, which rounds otherwise")
-        if not self._original.strategy.jit and not trial.widening:
+        if not comparison.executable.is_compiled:
             raise UntoldError("it comes out right when it is traced, so look at what it does on the host")
 
         def accepts(position: int, held: Held) -> bool:
@@ -88,11 +91,11 @@ class _Inquiry:
             program=self._program,
             jaxpr=together(self._ranks, lambda: self._jaxpr),
             inputs=self._placed,
-            shardings=[output.sharding for output in trial.outputs],
+            shardings=[output.sharding for output in comparison.outputs],
             ranks=self._ranks,
             limits=self._limits,
             room_bytes=self._problem.input_cache.room_bytes,
-            is_user_file=self._problem.workload.is_user_file,
+            is_user_file=self._is_user_file,
             accepts=accepts,
         )
         return compiled.locate()
@@ -100,23 +103,23 @@ class _Inquiry:
     def not_finite(self) -> NotFinite | None:
         """In the reference as it is written, or else in the widened one."""
         try:
-            found, widened = self._alone(self._described)
+            found, in_float32 = self._alone(self._described)
         except UntoldError:
             return None
         if found is not None:
             with contextlib.suppress(UntoldError):
                 inputs = self._inputs
-                return self._alone(lambda: self._with_origin(found, inputs, widened=widened))
+                return self._alone(lambda: self._with_origin(found, inputs, in_float32=in_float32))
         return found
 
     def _described(self) -> tuple[NotFinite | None, bool]:
         for answer in dict.fromkeys((self._problem.reference.real, self._answer)):
             if found := not_finite.described([(output.path, output.blocks[0].data) for output in answer.outputs]):
-                return found, bool(answer.truth.widening)
+                return found, bool(answer.truth.upcast)
         return None, False
 
-    def _with_origin(self, found: NotFinite, inputs: list[Array], *, widened: bool) -> NotFinite:
-        for body in filter(None, (trace() for trace in self._references(widened=widened))):
+    def _with_origin(self, found: NotFinite, inputs: list[Array], *, in_float32: bool) -> NotFinite:
+        for body in filter(None, (trace() for trace in self._references(in_float32=in_float32))):
             found = not_finite.add_origin(found, Rehearsal(body, inputs, 1, self._limits), self._problem.inputs.paths)
             if found["operation"] or found["input"]:
                 break
@@ -133,11 +136,11 @@ class _Inquiry:
         return Search(case, wrong).run() if wrong else None
 
     def _case(self, inputs: list[Array], held: list[Held]) -> Case:
-        trial, answer, results = self._trial, self._answer, []
-        for output, expected, blocks in zip(trial.outputs, answer.outputs, held, strict=True):
+        comparison, answer, results = self._comparison, self._answer, []
+        for output, expected, blocks in zip(comparison.outputs, answer.outputs, held, strict=True):
             whole, noise = expected.blocks[0].data, answer.noise(expected.path)
             scale = tolerance.extent(whole).length / max(1, whole.size) ** 0.5
-            allowed = trial.rule.allowance(whole, noise, noise.elements if noise else None, scale)
+            allowed = comparison.rule.allowance(whole, noise, noise.elements if noise else None, scale)
             is_misshapen = (tuple(output.shape), output.dtype) != (tuple(expected.shape), expected.dtype)
             results.append(Result(output.path, blocks, is_misshapen, whole, np.asarray(allowed)))
         devices = self._program.mesh.size
@@ -145,46 +148,41 @@ class _Inquiry:
             devices=devices,
             inputs=inputs,
             results=results,
-            replicas_differ=trial.judgement.replicas_differ,
+            replicas_differ=comparison.judgement.replicas_differ,
             limits=self._limits,
-            sharded=cache(lambda: flattened(self._jaxpr, devices, self._problem.workload.is_user_file)),
-            single=cache(self._single),
-            references=self._references(widened=bool(trial.widening)),
+            sharded=cache(lambda: flattened(self._jaxpr, devices, self._is_user_file)),
+            single=cache(
+                lambda: self._flattened(comparison.candidate.on_one_device, in_float32=bool(comparison.upcast))
+            ),
+            references=self._references(in_float32=bool(comparison.upcast)),
         )
 
-    def _single(self) -> Body | None:
-        strategy, inputs = self._original.strategy, self._program.inputs
-        if strategy.knows_mesh:  # `build` made it for its mesh, and has made another for one device
-            inputs, built = self._problem.inputs, self._problem.workload.strategies.get(strategy.name, strategy)
-            fn = taking_hidden(built.fn) if has_hidden(inputs.tree(inputs.leaves)) else built.fn
-            strategy = replace(built, fn=fn)
-        return self._on_one_device(strategy, inputs, widened=bool(self._trial.widening))
+    def _references(self, *, in_float32: bool) -> list[Callable[[], Body | None]]:
+        def trace(executable: Executable) -> Callable[[], Body | None]:
+            return cache(lambda: self._flattened(lambda: executable.program, in_float32=in_float32))
 
-    def _references(self, *, widened: bool) -> list[Callable[[], Body | None]]:
-        workload = self._problem.workload
+        return list(map(trace, self._problem.reference.executables))
 
-        def trace(fn: Callable[..., Any]) -> Callable[[], Body | None]:
-            strategy = replace(workload.single, fn=fn)
-            return cache(lambda: self._on_one_device(strategy, self._problem.inputs, widened=widened))
-
-        return [trace(fn) for fn in (workload.reference, workload.single.fn) if fn]
-
-    def _on_one_device(self, strategy: Strategy, inputs: Inputs, *, widened: bool) -> Body | None:
+    def _flattened(self, trace: Callable[[], Program | None] | None, *, in_float32: bool) -> Body | None:
+        """Of a program for one device."""
         try:
-            program = Executable(replace(strategy, mesh=dict.fromkeys(strategy.mesh, 1)), inputs, [self._device])
-            jaxpr = tracing.traced(program, self._trial.narrow_types if widened else ())
-            return flattened(jaxpr, 1, self._problem.workload.is_user_file)
+            if trace is None or (program := trace()) is None:
+                return None
+            program = Upcast(self._comparison.low_precision_types).apply(program) if in_float32 else program
+            return flattened(program.jaxpr, 1, self._is_user_file)
         except Exception:  # it is written in NumPy, or for a number of devices
             return None
 
     @cached_property
     def _program(self) -> Executable:
-        """The strategy as it is written, at the size at which it was checked."""
-        return Executable(self._original.strategy, self._trial.program.inputs, self._original.devices)
+        """What was compared, as one program from the inputs on."""
+        compared = self._comparison.executable
+        leaves = [replace(x, sharding=abstract(s)) for x, s in zip(compared.leaves, compared.shardings, strict=True)]
+        return Executable(lambda: compared.sharded_program, leaves, compared.inputs, compared.mesh)
 
-    @cached_property
+    @property
     def _jaxpr(self) -> core.ClosedJaxpr:
-        return tracing.traced(self._program, self._trial.narrow_types if self._trial.widening else ())
+        return self._program.program.jaxpr
 
     @cached_property
     def _placed(self) -> list[jax.Array]:
@@ -197,62 +195,53 @@ class _Inquiry:
         self._limits.held_bytes += self._program.inputs.total_bytes
         leaves, wholes = self._placed, []
         for leaf in leaves:
-            held = gathered(read_outputs(leaf, self._program.device_numbers)[0], self._ranks)
+            held = gathered(read_output("", leaf, self._program.device_numbers), self._ranks)
             wholes += [assembled(held)] if held else []
         return wholes
 
     @property
     def _answer(self) -> ReferenceOutputs:
-        assert self._trial.answer is not None
-        return self._trial.answer
-
-    @property
-    def _device(self) -> jax.Device:
-        return self._problem.site.devices[0]
+        assert self._comparison.answer is not None
+        return self._comparison.answer
 
     def _alone(self, work: Callable[[], T]) -> T:
         with jax.set_mesh(None), jax.default_device(jax.local_devices()[0]):
             return decided(self._ranks, work)
 
 
-def _note(record: Record, found: Location | OwnStream | Ties) -> None:
+def _explained(verdict: Verdict, found: Location | OwnStream | Ties) -> Verdict:
     if isinstance(found, OwnStream):
         rest = "Given the same numbers, all else agrees." if found.rest_agrees else "Check it without that draw."
-        record["status"] = "unchecked"
-        record["reason"] = (
+        reason = (
             f"The random numbers{_at(found.source)} depend on how the devices share the work, by design, so they "
             f"cannot be compared with one device's. {rest}"
         )
-        _excuse(record, Excuse(kind="own_stream", source=found.source, elements=None))
-    elif isinstance(found, Ties):
-        record["status"], record["reason"] = "ok", None
-        if not found.certain:
-            record["status"] = "unchecked"
-            record["reason"] = (
-                f"It differs in {counted(found.flipped, 'element')}, but by no more than the near ties"
-                f"{_at(found.source)} can make it, so right and wrong cannot be told apart."
-            )
-        _excuse(record, Excuse(kind="near_tie", source=found.source, elements=found.flipped))
-    else:
-        record["location"] = found
-
-
-def _excuse(record: Record, excuse: Excuse) -> None:
-    record["excuse"] = excuse
-    if check := record["check"]:
-        check["max_abs_error"], check["tolerance"], check["replicas_differ"] = None, None, False
-
-
-def _note_not_finite(record: Record, found: NotFinite) -> None:
-    record["not_finite"] = found
-    is_meant = is_expected("not_finite", found["source"], record["expected"]) and found["count"] < found["elements"]
-    if record["status"] == "ok" and not is_meant:
-        record["status"] = "unchecked"
-        record["reason"] = (
-            f"{found['count']:,} of the {counted(found['elements'], 'element')} of {listed(found['outputs'][:3])}"
-            f"{' and more' * (len(found['outputs']) > 3)} are not finite, in the reference too, so agreement there "
-            "shows nothing."
+        return _excused(verdict, reason, Excuse(kind="own_stream", source=found.source, elements=None))
+    if isinstance(found, Ties):
+        reason = (
+            f"It differs in {counted(found.flipped, 'element')}, but by no more than the near ties"
+            f"{_at(found.source)} can make it, so right and wrong cannot be told apart."
         )
+        excuse = Excuse(kind="near_tie", source=found.source, elements=found.flipped)
+        return _excused(verdict, verdict.doubt if found.certain else reason, excuse)
+    return replace(verdict, location=found)
+
+
+def _excused(verdict: Verdict, doubt: str | None, excuse: Excuse) -> Verdict:
+    check = verdict.check and verdict.check | {"max_abs_error": None, "tolerance": None, "replicas_differ": False}
+    return replace(verdict, status="unchecked" if doubt else "ok", reason=doubt, check=check, excuse=excuse)
+
+
+def _with_not_finite(verdict: Verdict, found: NotFinite, expected: Sequence[str]) -> Verdict:
+    is_meant = is_expected("not_finite", found["source"], list(expected)) and found["count"] < found["elements"]
+    if verdict.status != "ok" or is_meant:
+        return replace(verdict, not_finite=found)
+    reason = (
+        f"{found['count']:,} of the {counted(found['elements'], 'element')} of {listed(found['outputs'][:3])}"
+        f"{' and more' * (len(found['outputs']) > 3)} are not finite, in the reference too, so agreement there "
+        "shows nothing."
+    )
+    return replace(verdict, status="unchecked", reason=reason, not_finite=found)
 
 
 def _at(source: str | None) -> str:

@@ -12,8 +12,8 @@ from pipeline.localize.grid import Axes, Blocks, Grid, exchanged, same
 from pipeline.localize.limits import UntoldError
 from pipeline.localize.steps import Step
 from pipeline.numerics.check_options import options_for_one_small_operation
+from pipeline.program.dtypes import is_key
 from pipeline.program.meshes import axes_of
-from pipeline.runtime.inputs import is_key
 from pipeline.runtime.outputs import Array
 
 REDUCTIONS: dict[str, Callable[[Blocks], Any]] = {

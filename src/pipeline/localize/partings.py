@@ -21,7 +21,7 @@ from pipeline.localize.grid import Axes, Blocks
 from pipeline.localize.operations import COLLECTIVES, REDUCTIONS, axes_named, dims_of
 from pipeline.localize.rehearsal import Event, Rehearsal, Value
 from pipeline.localize.steps import Step
-from pipeline.numerics import tolerance
+from pipeline.program.dtypes import epsilon
 from pipeline.results.location import Difference, Parting
 from pipeline.runtime.outputs import Array
 
@@ -161,7 +161,7 @@ class Comparison:
             best = form if form and (best is None or best.factor != 1) else best
         noise = allowed / (forms.largest(blocks) or math.inf)
         # Summed along a long way, the bounds would in the end excuse anything.
-        return best, min(noise, _MOST_NOISE * tolerance.epsilon(blocks[0].dtype), 0.02) if noise else 0.0
+        return best, min(noise, _MOST_NOISE * epsilon(blocks[0].dtype), 0.02) if noise else 0.0
 
     def _departed(self, event: Event, note: Note, operands: list[Note], wholes: Sequence[Array]) -> Note:
         step, block = event.step, event.result.blocks[0]
@@ -270,7 +270,7 @@ def rounding(name: str, blocks: Blocks, operands: list[Blocks], at_least: float 
     """How far one operation's own rounding can move its result. `at_least` is relative to the size of its terms."""
     if not forms.is_inexact(blocks[0]):
         return 0.0
-    size, eps = forms.largest(blocks), tolerance.epsilon(blocks[0].dtype)
+    size, eps = forms.largest(blocks), epsilon(blocks[0].dtype)
     floats = [held for held in operands if forms.is_inexact(held[0])]
     growth = 1.0
     if name in _SUMS and floats:  # which may cancel, so the size of the terms counts too

@@ -13,26 +13,17 @@ from jax.extend import core
 
 from pipeline.localize.grid import Grid
 from pipeline.localize.limits import UntoldError
-from pipeline.program import replay
-from pipeline.runtime.inputs import to_host
-from pipeline.runtime.outputs import Array
-
-# The name scope of a custom gradient's backward function, which is the user's own writing.
-OWN_BACKWARD = "own_backward"
+from pipeline.program import collectives
+from pipeline.program.bodies import CALLS, called, kind_of, scan_operands
+from pipeline.program.equations import OWN_BACKWARD
+from pipeline.runtime.outputs import Array, to_host
 
 # These say where a value lies or what its type is, and leave its elements alone.
 _UNCHANGED = {
-    *("pvary", "preduced", "vary_unreduced_cast_p", "reduced_vary_cast_p", "reshard", "sharding_constraint"),
-    *("layout_constraint", "device_put", "copy", "name", "optimization_barrier", "stop_gradient"),
+    *collectives.CASTS,
+    *("reshard", "sharding_constraint", "layout_constraint", "device_put"),
+    *("copy", "name", "optimization_barrier", "stop_gradient"),
 }
-_SAME_AS = {
-    "psum_invariant": "psum",
-    "unreduced_psum": "psum",
-    "all_gather_invariant": "all_gather",
-    "all_gather_reduced": "all_gather",
-    "unreduced_reduce_scatter": "reduce_scatter",
-}
-_CALLS = {"jit": "jaxpr", "remat2": "jaxpr", **replay.WRAPPERS}
 
 
 @dataclass(frozen=True)
@@ -164,21 +155,16 @@ class _Flattener:
         return list(map(read, opened.outvars))
 
     def _equation(self, eqn: core.JaxprEqn, inputs: list[int], place: Place) -> list[int]:
-        name, params = _SAME_AS.get(eqn.primitive.name, eqn.primitive.name), eqn.params
+        name, params = collectives.PLAIN.get(eqn.primitive.name, eqn.primitive.name), eqn.params
         if name in _UNCHANGED:
             return inputs
-        if name in _CALLS:
-            return self._inline(params[_CALLS[name]], inputs, place)
-        if name == "custom_linear_solve":
-            lengths = params["const_lengths"]
-            start = lengths.matvec + lengths.vecmat
-            own = [*inputs[start : start + lengths.solve], *inputs[sum(lengths) :]]
-            return self._inline(params["jaxprs"].solve, own, place)
+        if kind_of(eqn) in CALLS or name == "custom_partitioning":
+            return self._inline(*called(eqn, inputs), place)
         if name == "shard_map":
             return self._shard_map(eqn, inputs, place)
         bodies = []
         if name == "scan":
-            consts, carry, stacked = replay.scan_inputs(eqn, inputs)
+            consts, carry, stacked = scan_operands(eqn, inputs)
             params = params | {"consts": len(consts), "carry": len(carry)}
             bodies = [self.body(params["jaxpr"], place, scanned=len(stacked))]
         elif name == "while":

@@ -12,7 +12,8 @@ from jax.sharding import NamedSharding
 
 from pipeline.localize.steps import Place
 from pipeline.program import replay
-from pipeline.program.replay import AnyJaxpr, Replay, Value
+from pipeline.program.bodies import CALLS, AnyJaxpr, kind_of
+from pipeline.program.replay import Replay
 
 _UNITS = ("scan", "while", "cond", "shard_map")  # nothing can be let out of these from around them
 
@@ -44,31 +45,24 @@ class Tapping(_Placed):
     def __init__(self, around: Place, is_user_file: Callable[[str], bool], first: int, room_bytes: int) -> None:
         super().__init__(around, is_user_file)
         self._first, self._room_bytes, self._seen = first, room_bytes, 0
-        self._values: list[Value] = []
+        self._values: list[jax.Array] = []
         self._positions: dict[int, int] = {}
         self.taps: list[Tap] = []
         self.has_more = False
 
-    def run(self, jaxpr: AnyJaxpr, inputs: Sequence[Value]) -> tuple[list[Value], list[Value]]:
+    def run(self, jaxpr: AnyJaxpr, inputs: Sequence[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
         return self.jaxpr(jaxpr, inputs), list(map(_summed, self._values))
 
-    def jit(self, eqn: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
-        def placed(values: list[Value], side: str) -> list[Value]:
-            return [
-                jax.lax.with_sharding_constraint(value, sharding) if isinstance(sharding, NamedSharding) else value
-                for value, sharding in zip(values, eqn.params[side], strict=True)
-            ]
+    def scope(self, eqn: core.JaxprEqn, inputs: list[jax.Array]) -> list[jax.Array]:
+        return self.inline(eqn, inputs)
 
-        return placed(self.jaxpr(eqn.params["jaxpr"], placed(inputs, "in_shardings")), "out_shardings")
-
-    def remat(self, eqn: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
-        return self.jaxpr(eqn.params["jaxpr"], inputs)
-
-    def equation(self, eqn: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
-        if eqn.primitive.name in ("jit", "remat2", *replay.WRAPPERS):
+    def equation(self, eqn: core.JaxprEqn, inputs: list[jax.Array]) -> list[jax.Array]:
+        if kind_of(eqn) in CALLS:
             with self.entered(eqn):
                 return super().equation(eqn, inputs)
         results = replay.bind(eqn, inputs)
+        if any(isinstance(jax.typeof(value), jax.ref.AbstractRef) for value in (*inputs, *results)):
+            return results  # a reference cannot be returned
         self._seen += 1
         if self._seen > self._first and not self.has_more:
             new = (jax.typeof(value) for value in (*inputs, *results) if id(value) not in self._positions)
@@ -78,7 +72,7 @@ class Tapping(_Placed):
                 self.taps.append(Tap(eqn, self.places[-1], list(map(self._out, inputs)), list(map(self._out, results))))
         return results
 
-    def _out(self, value: Value) -> int:
+    def _out(self, value: jax.Array) -> int:
         if id(value) not in self._positions:
             self._positions[id(value)] = len(self._values)
             self._values.append(value)
@@ -92,7 +86,7 @@ class Around(_Placed):
         super().__init__(Place(()), is_user_file)
         self._way, self._is_meant = way, is_meant
 
-    def equation(self, eqn: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
+    def equation(self, eqn: core.JaxprEqn, inputs: list[jax.Array]) -> list[jax.Array]:
         with self.entered(eqn) as place:
             name = eqn.primitive.name
             if self._way == "plain_specs" or name in ("jit", "remat2") or not self._is_meant(name, place):
@@ -106,7 +100,7 @@ class Around(_Placed):
             results = replay.bind(eqn, inputs) if name in _UNITS else super().equation(eqn, inputs)
             return list(map(_whole, results)) if self._way == "whole_result" else results
 
-    def primitive(self, eqn: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
+    def primitive(self, eqn: core.JaxprEqn, inputs: list[jax.Array]) -> list[jax.Array]:
         named = {key: value for key, value in eqn.params.items() if isinstance(value, NamedSharding)}
         plain = {key: value.update(spec=_plain(value.spec)) for key, value in named.items()}
         return replay.bind(eqn, inputs, **(plain if self._way == "plain_specs" else {}))
@@ -122,7 +116,7 @@ def _plain(spec: jax.P) -> jax.P:
     return plain
 
 
-def _summed(value: Value) -> Any:
+def _summed(value: jax.Array) -> Any:
     sharding = jax.typeof(value).sharding
     if sharding.spec == _plain(sharding.spec):
         return value
@@ -130,5 +124,5 @@ def _summed(value: Value) -> Any:
         return jax.sharding.reshard(value, _plain(sharding.spec))
 
 
-def _whole(value: Value) -> Any:
+def _whole(value: jax.Array) -> Any:
     return jax.lax.with_sharding_constraint(value, jax.P()) if jnp.ndim(value) else value

@@ -14,6 +14,7 @@ from pipeline.localize.operations import evaluate
 from pipeline.localize.rehearsal import Event, Rewrite
 from pipeline.localize.steps import Body, Step
 from pipeline.numerics import tolerance
+from pipeline.program.dtypes import epsilon
 from pipeline.runtime.outputs import Array
 
 _CHOICES = {"argmax", "argmin", "top_k", "sort"}
@@ -58,7 +59,7 @@ def near_ties(case: Case, body: Body) -> Ties | None:
     def watch(event: Event) -> None:
         step, block = event.step, event.result.blocks[0]
         if is_inexact(block):
-            coarse[tolerance.epsilon(block.dtype)] = coarse.get(tolerance.epsilon(block.dtype), 0) | step.bit
+            coarse[epsilon(block.dtype)] = coarse.get(epsilon(block.dtype), 0) | step.bit
         if step.name in _CHOICES and is_inexact(scores := event.operands[0].blocks[0]):
             history = event.operands[0].history
             if history & regrouped and scores.dtype.kind != "c":
@@ -142,7 +143,7 @@ def _beyond(held: Array, other: Array, result: Result, region: Any = ...) -> Arr
     allowed: Array = result.allowed[region]
     if is_inexact(held):
         # The measured noise holds flips too, which must excuse nothing here. The jitter is in a top_k's values.
-        eps = tolerance.epsilon(held.dtype)
+        eps = epsilon(held.dtype)
         allowed = np.minimum(allowed, max(1e-3, 8 * eps) * largest([result.expected]))
         allowed = allowed + 64 * min(eps, 1e-4) * tolerance.magnitude(other)
     return np.asarray(tolerance.distance(held, other) > allowed)

@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 
+from pipeline.program.compilation import UNTUNED
 from pipeline.runtime.executable import Executable
-from pipeline.runtime.inputs import UNTUNED
 
 Options = dict[str, Any] | None
 
@@ -15,11 +15,11 @@ _WANTED: dict[str, Any] = {"xla_backend_optimization_level": 0, "xla_cpu_use_fus
 _FEWEST_RUNS_IN_A_COMPILE = 30
 
 
-def options_for_a_copy_of(program: Executable) -> Options:
+def options_for_a_copy_of(executable: Executable) -> Options:
     """For a widened or regrouped copy of a program that has run."""
-    if jax.default_backend() != "cpu" or program.compile_s is None or program.run_s is None:
+    if jax.default_backend() != "cpu" or executable.compile_s is None or executable.run_s is None:
         return UNTUNED
-    return _known() if program.compile_s > _FEWEST_RUNS_IN_A_COMPILE * program.run_s else UNTUNED
+    return _known() if executable.compile_s > _FEWEST_RUNS_IN_A_COMPILE * executable.run_s else UNTUNED
 
 
 def options_for_one_small_operation() -> Options:

@@ -1,81 +1,108 @@
 """A program's result against the reference: at the point's size, or the largest at which the reference fits."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Literal
 
-from pipeline.frontends.workload.pmapped import build_program
-from pipeline.numerics import fingerprints, low_precision, tolerance
-from pipeline.numerics.comparison import Trial, run
-from pipeline.numerics.problem import Problem
+from pipeline.numerics import fingerprints, low_precision
+from pipeline.numerics.comparison import Comparison, run
+from pipeline.numerics.problem import Candidate, Problem
 from pipeline.numerics.tolerance import Rule
 from pipeline.numerics.verify import judge, mismatch
-from pipeline.program.perturb import float_bits
-from pipeline.program.upcast import Dtype, narrow_types
-from pipeline.results.records import Check, Record
-from pipeline.runtime.executable import Executable
+from pipeline.program.dtypes import DType, epsilon, float_bits
+from pipeline.program.upcast import low_precision_types
+from pipeline.results.location import Excuse, Location, NotFinite
+from pipeline.results.records import Check, Compared, Fingerprints, Record
 from pipeline.runtime.outputs import Output
 from pipeline.wording import listed
 
 _OWN_TOLERANCE = "The workload's own tolerance decided."
 
 
-def check(program: Executable, outputs: list[Output], problem: Problem, record: Record) -> Trial | None:
-    """Sets the record's status, reason, check and fingerprints, and returns the comparison that decided.
+@dataclass(frozen=True)
+class Verdict:
+    status: Literal["ok", "wrong", "unchecked"]
+    reason: str | None
+    check: Check | None = None
+    fingerprints: Fingerprints | None = None
+    doubt: str | None = None  # why agreement with this reference would not be enough
+    location: Location | None = None
+    excuse: Excuse | None = None
+    not_finite: NotFinite | None = None
 
-    It may empty `outputs`, to make room.
-    """
-    ranks = problem.ranks
-    if trial := _confirmed_by_kept_answer(program, outputs, problem):
-        record["fingerprints"] = fingerprints.completed(fingerprints.of_trial(trial), trial, program, problem)
-        note(record, trial)
-        return trial
-    types = ranks.broadcast(_coarsest_first(problem.reference.narrow_types) if ranks.leads else ())
-    trial = _decide(program, outputs, problem, types) if _has_an_answer(problem) else None
-    if trial and trial.problem is problem:
-        if trial.judgement.status == "ok":
-            problem.keep_answer()
-        record["fingerprints"] = fingerprints.completed(fingerprints.of_trial(trial), trial, program, problem)
+    def added_to(self, record: Record) -> Record:
+        return record | {
+            "status": self.status,
+            "reason": self.reason,
+            "check": self.check,
+            "fingerprints": self.fingerprints,
+            "location": self.location,
+            "excuse": self.excuse,
+            "not_finite": self.not_finite,
+        }
+
+
+def check(candidate: Candidate, outputs: list[Output]) -> tuple[Verdict, Comparison | None]:
+    """With the comparison that decided. It may empty `outputs`, to make room."""
+    problem, ranks = candidate.problem, candidate.problem.ranks
+    if decided := _confirmed_by_cached_outputs(candidate, outputs):
+        prints = fingerprints.completed(fingerprints.of_comparison(decided), decided, candidate)
+        return _verdict(decided, candidate, prints), decided
+    types = ranks.broadcast(_coarsest_first(problem.reference.low_precision_types) if ranks.leads else ())
+    obstacle = ranks.broadcast(problem.reference.truth.obstacle if ranks.leads else None)
+    decided = _decide(candidate, outputs, types) if not obstacle and _has_an_answer(problem) else None
+    if decided and decided.problem is problem:
+        if decided.judgement.status == "ok":
+            problem.cache_outputs()
+        prints = fingerprints.completed(fingerprints.of_comparison(decided), decided, candidate)
     else:
-        prints = fingerprints.unjudged(outputs, types, ranks)
+        unjudged = fingerprints.unjudged(outputs, types, ranks)
         outputs.clear()
-        record["fingerprints"] = fingerprints.completed(prints, None, program, problem)
-        trial = trial or _decide_at_a_smaller_size(program, problem, types)
-    if trial is None:
-        record["status"] = "unchecked"
-        record["reason"] = "The reference fits one device at no size at which this strategy runs."
-    else:
-        note(record, trial)
-    return trial
+        prints = fingerprints.completed(unjudged, None, candidate)
+        if obstacle:
+            return Verdict("unchecked", f"It cannot be run on one device, to compare: {obstacle}", None, prints), None
+        decided = decided or _decide_at_a_smaller_size(candidate, types)
+    if decided is None:
+        where = "at no size at which this strategy runs" if candidate.resized else "only at a smaller size"
+        return Verdict("unchecked", f"The reference fits one device {where}.", None, prints), None
+    return _verdict(decided, candidate, prints), decided
 
 
-def note(record: Record, trial: Trial) -> None:
-    judgement, size = trial.judgement, trial.problem.size
-    record["status"], record["reason"] = judgement.status, judgement.reason
-    if judgement.reason and size != record["size"]:
-        record["reason"] = f"At size {size}, the largest that could be checked: {judgement.reason}"
-    floats = {output.dtype for output in trial.outputs if float_bits(output.dtype)}
-    used = trial.narrow_types if trial.rounds_coarsely else _coarsest_first(floats)
+def _verdict(decided: Comparison, candidate: Candidate, prints: Fingerprints) -> Verdict:
+    judgement, problem, size = decided.judgement, decided.problem, decided.problem.inputs.size
+    status, reason = judgement.status, judgement.reason
+    if reason and size != candidate.problem.inputs.size:
+        reason = f"At size {size}, the largest that could be checked: {reason}"
+    basis: tuple[Compared, str | None] | None = problem.reference.basis if problem.ranks.leads else None
+    compared, doubt = problem.ranks.broadcast(basis) or ("another_mesh", None)
+    if status == "ok" and doubt:
+        status, reason = "unchecked", doubt
+    floats = {output.dtype for output in decided.outputs if float_bits(output.dtype)}
+    used = decided.low_precision_types if decided.rounds_coarsely else _coarsest_first(floats)
     seen = [(leaf.allowed, leaf.extent.largest) for leaf in judgement.leaves.values()]
     parts = [allowed / largest for allowed, largest in seen if allowed is not None and largest]
-    record["check"] = Check(
+    summary = Check(
         size=size,
         max_abs_error=judgement.error,
         tolerance=judgement.tolerance,
         replicas_differ=judgement.replicas_differ,
-        precision="float32" if trial.widening else str(used[0]) if used else None,
-        widened_from=[str(dtype) for dtype in trial.narrow_types] if trial.widening else [],
+        precision="float32" if decided.upcast else str(used[0]) if used else None,
+        widened_from=[str(dtype) for dtype in decided.low_precision_types] if decided.upcast else [],
         resolution=float(f"{max(parts):.2g}") if parts else None,
-        note=trial.note,
-        compared=None,
+        note=decided.note,
+        compared=["copies", compared],
     )
+    return Verdict(status, reason, summary, prints, doubt)
 
 
-def _confirmed_by_kept_answer(program: Executable, outputs: list[Output], problem: Problem) -> Trial | None:
-    if not problem.has_kept_answer or mismatch(outputs, problem.kept_answer, problem.ranks):
+def _confirmed_by_cached_outputs(candidate: Candidate, outputs: list[Output]) -> Comparison | None:
+    problem = candidate.problem
+    if not problem.has_cached_outputs or mismatch(outputs, problem.cached_outputs, problem.ranks):
         return None
-    given = problem.workload.tolerance
+    given = problem.computation.tolerance
     rule, remark = (Rule("fixed", **given), _OWN_TOLERANCE) if given else (Rule(), None)
-    judgement = judge(outputs, problem.kept_answer, rule, problem.ranks)
-    return Trial(program, outputs, problem, None, rule, judgement, note=remark) if judgement.status == "ok" else None
+    judgement = judge(outputs, problem.cached_outputs, rule, problem.ranks)
+    confirmed = Comparison(candidate, candidate.executable, outputs, None, rule, judgement, note=remark)
+    return confirmed if judgement.status == "ok" else None
 
 
 def _has_an_answer(problem: Problem) -> bool:
@@ -90,46 +117,46 @@ def _has_an_answer(problem: Problem) -> bool:
     return True
 
 
-def _decide(program: Executable, outputs: list[Output], problem: Problem, types: tuple[Dtype, ...]) -> Trial:
+def _decide(candidate: Candidate, outputs: list[Output], types: tuple[DType, ...]) -> Comparison:
+    problem = candidate.problem
     problem.input_cache.make_room(problem.reference_bytes())
     try:
         answer = problem.reference.real if problem.ranks.leads else None
-        trial = Trial(program, outputs, problem, answer, narrow_types=types)
-        if given := problem.workload.tolerance:
-            return replace(trial.by(Rule("fixed", **given)), note=_OWN_TOLERANCE)
-        return _with_coarser_types_named(low_precision.decide(trial) if types else trial.by(Rule()), program)
+        real = Comparison(candidate, candidate.executable, outputs, answer, low_precision_types=types)
+        if given := problem.computation.tolerance:
+            return replace(real.by(Rule("fixed", **given)), note=_OWN_TOLERANCE)
+        return _with_coarser_types_named(low_precision.decide(real) if types else real.by(Rule()), candidate)
     finally:
         problem.release_reference_inputs()
 
 
-def _with_coarser_types_named(trial: Trial, program: Executable) -> Trial:
-    if trial.judgement.status != "wrong" or not trial.judgement.leaves or program.traced is None:
-        return trial
-    allowed = max(map(tolerance.epsilon, trial.narrow_types), default=0.0)
-    coarser = sorted(str(dtype) for dtype in narrow_types(program.traced.jaxpr) if tolerance.epsilon(dtype) > allowed)
+def _with_coarser_types_named(decided: Comparison, candidate: Candidate) -> Comparison:
+    jaxpr = candidate.executable.compiled_jaxpr
+    if decided.judgement.status != "wrong" or not decided.judgement.leaves or jaxpr is None:
+        return decided
+    allowed = max(map(epsilon, decided.low_precision_types), default=0.0)
+    coarser = sorted(str(dtype) for dtype in low_precision_types(jaxpr) if epsilon(dtype) > allowed)
     hint = f" It rounds to {listed(coarser)}, which `fn` does not; if that is meant, set TOLERANCE." if coarser else ""
-    return trial.saying(reason=f"{trial.judgement.reason}{hint}")
+    return decided.saying(reason=f"{decided.judgement.reason}{hint}")
 
 
-def _decide_at_a_smaller_size(program: Executable, problem: Problem, types: tuple[Dtype, ...]) -> Trial | None:
-    for smaller in problem.smaller():
-        if (reduced := _compiled_at(program, smaller)) is not None and _has_an_answer(smaller):
-            problem.input_cache.keep_only()
-            return _decide(reduced, run(reduced, smaller), smaller, types)
+def _decide_at_a_smaller_size(candidate: Candidate, types: tuple[DType, ...]) -> Comparison | None:
+    for smaller in candidate.smaller():
+        if _compiles(smaller) and _has_an_answer(smaller.problem):
+            smaller.problem.input_cache.keep_only()
+            return _decide(smaller, run(smaller.executable, smaller.problem), types)
     return None
 
 
-def _compiled_at(original: Executable, smaller: Problem) -> Executable | None:
-    program = None
+def _compiles(smaller: Candidate) -> bool:
+    executable, problem = smaller.executable, smaller.problem
     try:
-        strategy = original.strategy
-        program = build_program(strategy, smaller.inputs_for(strategy), original.devices)
-        abstract = program.compiles_without_inputs
-        program.compile(program.abstract_arguments() if abstract else smaller.input_cache.arguments(program))
+        executable.compile(None if executable.compiles_without_inputs else problem.input_cache.arguments(executable))
+        compiled = True
     except Exception:  # a size of our choosing, which the strategy need not accept
-        program = None
-    return program if all(smaller.ranks.all_gather(program is not None)) else None
+        compiled = False
+    return all(problem.ranks.all_gather(compiled))
 
 
-def _coarsest_first(types: set[Dtype]) -> tuple[Dtype, ...]:
-    return tuple(sorted(types, key=lambda dtype: (-tolerance.epsilon(dtype), str(dtype))))
+def _coarsest_first(types: set[DType]) -> tuple[DType, ...]:
+    return tuple(sorted(types, key=lambda dtype: (-epsilon(dtype), str(dtype))))

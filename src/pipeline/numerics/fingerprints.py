@@ -13,15 +13,12 @@ from weakref import WeakKeyDictionary
 import jax
 import numpy as np
 
-from pipeline.numerics import tolerance
-from pipeline.numerics.comparison import Trial
-from pipeline.numerics.problem import Problem
-from pipeline.program.perturb import float_bits, mixed
-from pipeline.program.upcast import Dtype, wide_type
+from pipeline.numerics.comparison import Comparison
+from pipeline.numerics.problem import Candidate, Problem
+from pipeline.program.dtypes import DType, epsilon, float_bits, upcast_type
+from pipeline.program.perturb import mixed
 from pipeline.results.records import Fingerprint, Fingerprints
-from pipeline.runtime.executable import Executable
-from pipeline.runtime.inputs import to_host
-from pipeline.runtime.outputs import Array, Block, Bounds, Output
+from pipeline.runtime.outputs import Array, Bounds, Output, Shard, to_host
 from pipeline.runtime.process_group import ProcessGroup
 
 _SUMS = 8
@@ -48,48 +45,51 @@ class _Sketch:
 _EMPTY = _Sketch(np.zeros(_SUMS))
 
 
-def of_trial(trial: Trial) -> list[Fingerprint]:
+def of_comparison(comparison: Comparison) -> list[Fingerprint]:
     """Of the outputs that were judged, with the rounding that the check saw in them."""
-    leaves, prints = trial.judgement.leaves, []
-    coarse = trial.narrow_types if trial.rounds_coarsely else ()
-    if not leaves or trial.rule.kind == "coarse":
-        return unjudged(trial.outputs, coarse, trial.problem.ranks)
-    for output, sketch in zip(trial.outputs, _sketches(trial.outputs, trial.problem.ranks), strict=True):
+    leaves, prints = comparison.judgement.leaves, []
+    coarse = comparison.low_precision_types if comparison.rounds_coarsely else ()
+    if not leaves or comparison.rule.kind == "coarse":
+        return unjudged(comparison.outputs, coarse, comparison.problem.ranks)
+    for output, sketch in zip(comparison.outputs, _sketches(comparison.outputs, comparison.problem.ranks), strict=True):
         leaf = leaves[output.path]
-        seen = max(leaf.sway.length, 0.0 if leaf.wrong or not math.isfinite(leaf.gap.length) else leaf.gap.length)
+        seen = max(
+            leaf.sensitivity.length, 0.0 if leaf.wrong or not math.isfinite(leaf.gap.length) else leaf.gap.length
+        )
         if float_bits(output.dtype):
-            least = tolerance.epsilon(coarse[0]) if coarse else _EPSILONS * tolerance.epsilon(output.dtype)
+            least = epsilon(coarse[0]) if coarse else _EPSILONS * epsilon(output.dtype)
             rounding = max(_MARGIN * seen, least * math.sqrt(sketch.squares))
         else:  # each element that flips counts about once, however far
-            rounding = 2 * _MARGIN * seen / max(1.0, leaf.sway.largest, 0.0 if leaf.wrong else leaf.gap.largest)
+            rounding = 2 * _MARGIN * seen / max(1.0, leaf.sensitivity.largest, 0.0 if leaf.wrong else leaf.gap.largest)
         prints.append(_written(output.path, sketch, rounding))
     return prints
 
 
-def unjudged(outputs: Sequence[Output], narrow_types: Sequence[Dtype], ranks: ProcessGroup) -> list[Fingerprint]:
+def unjudged(outputs: Sequence[Output], low_precision_types: Sequence[DType], ranks: ProcessGroup) -> list[Fingerprint]:
     """With nothing known of the rounding, half of the digits are put down to it."""
     prints = []
     for output, sketch in zip(outputs, _sketches(outputs, ranks), strict=True):
-        types = [*narrow_types, *([output.dtype] if float_bits(output.dtype) else [])]
-        part = math.sqrt(max(map(tolerance.epsilon, types), default=0.0))
+        types = [*low_precision_types, *([output.dtype] if float_bits(output.dtype) else [])]
+        part = math.sqrt(max(map(epsilon, types), default=0.0))
         prints.append(_written(output.path, sketch, part * math.sqrt(sketch.squares)))
     return prints
 
 
-def completed(outputs: list[Fingerprint], trial: Trial | None, program: Executable, problem: Problem) -> Fingerprints:
+def completed(outputs: list[Fingerprint], comparison: Comparison | None, candidate: Candidate) -> Fingerprints:
     """With the inputs', and with what tells whether the program's rounded constants changed."""
+    problem, executable = candidate.problem, candidate.executable
     if problem not in _inputs_of:
-        named = list(map(_sampled, program.inputs.paths, problem.input_cache.placed(program)))
+        named = list(map(_sampled, executable.inputs.paths, problem.input_cache.placed(executable)))
         _inputs_of[problem] = [
             _written(leaf.path, sketch, _input_rounding(leaf) * math.sqrt(sketch.squares))
             for leaf, sketch in zip(named, _sketches(named, problem.ranks), strict=True)
         ]
-    constants = sorted(map(repr, trial.widening.constants)) if trial and trial.widening else []
+    constants = sorted(map(repr, comparison.upcast.constants)) if comparison and comparison.upcast else []
     return Fingerprints(
         inputs=_inputs_of[problem],
         outputs=outputs,
         constants=hashlib.sha256(repr(constants).encode()).hexdigest()[:8] if constants else None,
-        constants_rounding=0.75 * tolerance.epsilon(trial.narrow_types[0]) if trial and constants else None,
+        constants_rounding=0.75 * epsilon(comparison.low_precision_types[0]) if comparison and constants else None,
     )
 
 
@@ -106,13 +106,13 @@ def _sampled(path: str, leaf: jax.Array) -> Output:
                 data = to_host(data) if shard.device.platform == "cpu" else data  # a view, and no compile
                 data = data[(*[slice(None)] * axis, slice(-start % stride, None, stride))]
                 bounds[axis] = math.ceil(start / stride), math.ceil(stop / stride)
-            blocks[region] = Block("", tuple(bounds), to_host(data))
+            blocks[region] = Shard("", tuple(bounds), to_host(data))
     return Output(path, leaf.shape, leaf.dtype, None, list(blocks.values()))
 
 
 def _input_rounding(leaf: Output) -> float:
     """Random numbers are not rounded alike by every compiler."""
-    return _EPSILONS * tolerance.epsilon(wide_type(leaf.dtype)) if float_bits(leaf.dtype) else 0.0
+    return _EPSILONS * epsilon(upcast_type(leaf.dtype)) if float_bits(leaf.dtype) else 0.0
 
 
 def _written(path: str, sketch: _Sketch, rounding: float) -> Fingerprint:
@@ -148,7 +148,7 @@ def _sketches(outputs: Sequence[Output], ranks: ProcessGroup) -> list[_Sketch]:
     return [*ranks.broadcast(totals), *[_EMPTY] * len(outputs)][: len(outputs)]
 
 
-def _sketch(block: Block, whole: tuple[int, ...]) -> _Sketch:
+def _sketch(block: Shard, whole: tuple[int, ...]) -> _Sketch:
     data = block.data
     if np.iscomplexobj(data):
         data = np.stack([data.real, data.imag], -1)

@@ -1,11 +1,10 @@
 """A function of the inputs on one device: compiled if it can be traced, else called with NumPy arrays."""
 
-import dataclasses
+import contextlib
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any
 
 import jax
 import numpy as np
@@ -13,83 +12,97 @@ import numpy as np
 from pipeline.failures import first_line
 from pipeline.hlo.memory import compiled_memory
 from pipeline.numerics.check_options import options_for_a_copy_of
-from pipeline.program import perturb
-from pipeline.program.upcast import Dtype, Widening, is_narrow, narrow_types, wide_type
+from pipeline.program import regroup
+from pipeline.program.compilation import UNTUNED
+from pipeline.program.dtypes import DType, is_key, is_low_precision
+from pipeline.program.upcast import Upcast, low_precision_types
 from pipeline.runtime.executable import Executable
-from pipeline.runtime.inputs import UNTUNED, is_key
 from pipeline.runtime.outputs import Output
 
-_PRODUCTS: dict[int, perturb.Products] = {2: "exact", 3: "tf32"}  # by regrouping
+_PRODUCTS: dict[int, regroup.Products] = {2: "exact", 3: "tf32"}  # by regrouping
 
 
 def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
 
 
+@contextlib.contextmanager
+def needing_float64(needed: bool) -> Iterator[None]:
+    """A reference that asks for float64 should get it, which without X64 only NumPy can give. So its trace fails."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Explicitly requested dtype" if needed else "$^")
+        yield
+
+
 class OneDevice:
     too_big = False  # it ran out of memory, whatever the estimate
+    obstacle: str | None = None  # why it can be neither compiled nor called
 
-    def __init__(self, program: Executable, widening: Widening | None = None) -> None:
-        self.program, self.widening = program, widening
-        self._regrouped: dict[perturb.Products, Callable[..., Any]] = {}
-        memory = compiled_memory(program.compiled) if program.compiled else None
+    def __init__(self, executable: Executable, upcast: Upcast | None = None) -> None:
+        self.executable, self.upcast = executable, upcast
+        self._regrouped: dict[regroup.Products, Executable] = {}
+        memory = compiled_memory(executable.compiled) if executable.compiled else None
         self.compiled_bytes = memory.total if memory else None
-        self.output_bytes = memory.outputs if memory else program.inputs.total_bytes
+        self.output_bytes = memory.outputs if memory else executable.inputs.total_bytes
 
     @classmethod
-    def of(cls, program: Executable, *, wants_float64: bool) -> "OneDevice":
-        program.options, too_big = UNTUNED, False
+    def of(cls, executable: Executable, *, wants_float64: bool) -> "OneDevice":
+        executable.options, too_big, obstacle = UNTUNED, False, None
         try:
-            with warnings.catch_warnings():
-                # A reference that asks for float64 should get it, which without X64 only NumPy can give.
-                warnings.filterwarnings("error", "Explicitly requested dtype" if wants_float64 else "$^")
-                program.compile(program.abstract_arguments())
+            with needing_float64(wants_float64):
+                executable.compile()
         except Exception as error:  # if it is broken, the call will say so
-            if not (too_big := is_out_of_memory(error)) and not wants_float64:  # a `reference` may well be NumPy
+            too_big = is_out_of_memory(error)
+            if not too_big and executable.definition.function is None:
+                obstacle = first_line(error)
+            elif not too_big and not wants_float64:  # a `reference` may well be NumPy
                 print(f"On one device this cannot be traced, so it runs eagerly: {first_line(error)}", file=sys.stderr)
-        made = cls(program)
-        made.too_big = too_big
+        made = cls(executable)
+        made.too_big, made.obstacle = too_big, obstacle
         return made
 
     @cached_property
-    def narrow_types(self) -> set[Dtype]:
-        traced = self.program.traced if self.program.compiled or self.too_big else None
-        given = {leaf.dtype for leaf in self.program.inputs.leaves if is_narrow(leaf.dtype)}
-        return narrow_types(traced.jaxpr) if traced else given
+    def low_precision_types(self) -> set[DType]:
+        if self.executable.compiled or self.too_big:
+            return low_precision_types(self.executable.program.jaxpr)
+        return {leaf.dtype for leaf in self.executable.inputs.leaves if is_low_precision(leaf.dtype)}
 
-    def widened(self, widening: Widening) -> "OneDevice":
-        """It takes widened inputs, so that they can be nudged by less than their own type allows."""
-        real = self.program
-        assert real.traced is not None
-        fn = widening.traced(real.traced.jaxpr, real.traced.out_tree)
-        program = Executable(dataclasses.replace(real.strategy, fn=fn, donate=()), real.inputs, real.devices)
-        program.options = options_for_a_copy_of(real)
-        program.compile(jax.tree.map(lambda x: x.update(dtype=wide_type(x.dtype)), program.abstract_arguments()))
-        return OneDevice(program, widening)
+    def upcast_by(self, upcast: Upcast) -> "OneDevice":
+        real = self.executable
+        executable = Executable.of(upcast.apply(real.program, inputs=True), real.inputs, real.mesh)
+        executable.options = options_for_a_copy_of(real)
+        executable.compile()
+        return OneDevice(executable, upcast)
 
-    def __call__(self, arguments: tuple[Any, ...], regrouping: int = 0) -> list[Output]:
-        with self.program.in_mesh():
-            if self.program.compiled is None:
-                return self.program.outputs(self._eagerly(arguments, widen=regrouping > 0))
-            if not regrouping:
-                return self.program.outputs(self.program.run(arguments))
-            # A GPU multiplies float32 matrices in TF32 or not, depending on their shapes.
-            products = _PRODUCTS.get(regrouping) if perturb.has_tf32() and not self.widening else None
-            if products not in self._regrouped:
-                options = self.program.options if self.widening else options_for_a_copy_of(self.program)
-                regrouped = perturb.regrouped(self.program.strategy.fn, products)
-                self._regrouped[products] = jax.jit(regrouped, compiler_options=options)
-            return self.program.outputs(self._regrouped[products](np.uint32(2 + 2 * regrouping), *arguments))
+    def __call__(self, leaves: Sequence[jax.Array], regrouping: int = 0) -> list[Output]:
+        real = self.executable
+        if real.compiled is None:
+            with real.in_mesh():
+                return real.outputs(self._eagerly(leaves, in_float64=regrouping > 0))
+        if not regrouping:
+            return real.outputs(real.run(tuple(leaves)))
+        # A GPU multiplies float32 matrices in TF32 or not, depending on their shapes.
+        products = _PRODUCTS.get(regrouping) if regroup.has_tf32() and not self.upcast else None
+        if products not in self._regrouped:
+            regrouped = Executable.of(
+                regroup.regroup(real.program.without_donation(), products), real.inputs, real.mesh
+            )
+            regrouped.options = real.options if self.upcast else options_for_a_copy_of(real)
+            regrouped.compile()
+            self._regrouped[products] = regrouped
+        return real.outputs(self._regrouped[products].run((*leaves, np.uint32(2 + 2 * regrouping))))
 
-    def _eagerly(self, arguments: tuple[Any, ...], *, widen: bool) -> Any:
-        def on_host(leaf: jax.Array) -> Any:
+    def _eagerly(self, leaves: Sequence[jax.Array], *, in_float64: bool) -> object:
+        def on_host(leaf: jax.Array) -> object:
             if is_key(leaf.dtype):
                 return leaf
             # NumPy's sums cannot be regrouped from here; their error shows against double precision instead.
-            wider = widen and (leaf.dtype == np.float32 or is_narrow(leaf.dtype))
+            wider = in_float64 and (leaf.dtype == np.float32 or is_low_precision(leaf.dtype))
             return np.array(leaf, np.float64 if wider else leaf.dtype)
 
+        function = self.executable.definition.function
+        assert function is not None
         try:
-            return self.program.strategy.fn(*jax.tree.map(on_host, arguments))
+            return function(list(map(on_host, leaves)))
         except AttributeError:  # such as `.at`, which only JAX's arrays have
-            return self.program.strategy.fn(*arguments)
+            return function(leaves)

@@ -1,20 +1,19 @@
 """The right answer, computed on one device by rank 0: as it is written, and with its narrow floats widened."""
 
-import dataclasses
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any
 
 import jax
 import numpy as np
 
-from pipeline.frontends.workload.contract import Workload
-from pipeline.numerics import tolerance
-from pipeline.numerics.one_device import OneDevice, is_out_of_memory
+from pipeline.numerics.one_device import OneDevice, is_out_of_memory, needing_float64
 from pipeline.numerics.reference_outputs import ReferenceOutputs
 from pipeline.program import perturb
-from pipeline.program.upcast import Dtype, Widening, is_narrow
+from pipeline.program.dtypes import DType, epsilon, is_low_precision
+from pipeline.program.upcast import Upcast
+from pipeline.results.records import Compared
 from pipeline.runtime.executable import Executable
 from pipeline.runtime.input_cache import InputCache
 from pipeline.runtime.inputs import Inputs, identity_of
@@ -25,42 +24,68 @@ _EAGER_FACTOR = 3
 _LARGEST_STEP = 2.0**-5
 
 
+@dataclass(frozen=True)
+class Baseline:
+    """The user's own computation on one device."""
+
+    executable: Executable
+    compared: Compared
+    doubt: str | None = None  # why a result that agrees with it is still unchecked
+    plays_devices: bool = False  # so its memory is not what one device alone would need
+
+
+@dataclass(frozen=True)
+class Computation:
+    """What is computed, however it is sharded. Only rank 0 calls its functions."""
+
+    inputs: Inputs
+    baseline: Callable[[jax.Device], Baseline]
+    reference: Callable[[jax.Device], Executable] | None = None  # the user's, which then decides
+    tolerance: Mapping[str, float] | None = None
+
+
 class Reference:
-    def __init__(self, workload: Workload, inputs: Inputs, device: jax.Device, input_cache: InputCache) -> None:
-        self._workload, self.inputs, self.device, self._input_cache = workload, inputs, device, input_cache
+    def __init__(self, computation: Computation, device: jax.Device, input_cache: InputCache) -> None:
+        self.inputs, self.device, self._input_cache = computation.inputs, device, input_cache
+        self._baseline = computation.baseline(device)
+        self._given = computation.reference and computation.reference(device)
+
+    @property
+    def executables(self) -> list[Executable]:
+        """The one that decides first."""
+        return [each for each in (self._given, self._baseline.executable) if each]
+
+    @property
+    def basis(self) -> tuple[Compared, str | None]:
+        """What a comparison with it is, and why that may not be enough."""
+        return ("another_mesh", None) if self._given else (self._baseline.compared, self._baseline.doubt)
 
     @cached_property
     def unsharded(self) -> OneDevice:
-        return self._on_one_device(self._workload.single.fn, self._workload.single.donate)
+        return OneDevice.of(self._baseline.executable, wants_float64=False)
+
+    @property
+    def unsharded_bytes(self) -> int | None:
+        return None if self._baseline.plays_devices else self.unsharded.compiled_bytes
 
     @cached_property
     def truth(self) -> OneDevice:
-        given = self._workload.reference
-        return self.unsharded if given is None else self._on_one_device(given, ())
-
-    def _on_one_device(self, fn: Callable[..., Any], donate: tuple[int, ...]) -> OneDevice:
-        return OneDevice.of(self._program(fn, donate), wants_float64=fn is self._workload.reference)
-
-    def _program(self, fn: Callable[..., Any], donate: tuple[int, ...]) -> Executable:
-        strategy = dataclasses.replace(self._workload.single, fn=fn, out_specs=None, donate=donate)
-        return Executable(strategy, self.inputs, [self.device])
+        return OneDevice.of(self._given, wants_float64=True) if self._given else self.unsharded
 
     @cached_property
     def identity(self) -> str | None:
         """Equal in two processes only if they compute the same from the same. It takes a trace, but no compile."""
         digest = hashlib.sha256(self.inputs.identity().encode())
-        for fn in filter(None, (self._workload.single.fn, self._workload.reference)):
-            program = self._program(fn, ())
+        for executable in self.executables:
             try:
-                with program.in_mesh():
-                    traced = jax.make_jaxpr(lambda *inputs, fn=fn: fn(*inputs))(*program.abstract_arguments())
+                with needing_float64(executable is self._given):
+                    digest.update(identity_of(executable.program.jaxpr).encode())
             except Exception:  # such as NumPy code
                 return None
-            digest.update(identity_of(traced).encode())
         return digest.hexdigest()
 
     def prepare_inputs(self) -> None:
-        self._input_cache.prepare(Executable(self._workload.single, self.inputs, [self.device]))
+        self._input_cache.prepare(self._baseline.executable)
 
     def compute(self) -> None:
         """If that runs out of memory, `device_bytes` says from then on that it does not fit."""
@@ -78,7 +103,7 @@ class Reference:
     @cached_property
     def _estimated_bytes(self) -> int:
         running = self.truth.compiled_bytes or _EAGER_FACTOR * self.inputs.total_bytes
-        return max(running, self._input_cache.making_bytes(self.truth.program))
+        return max(running, self._input_cache.making_bytes(self.truth.executable))
 
     @property
     def host_bytes(self) -> int:
@@ -86,43 +111,43 @@ class Reference:
         return 4 * self.truth.output_bytes
 
     @cached_property
-    def narrow_types(self) -> set[Dtype]:
+    def low_precision_types(self) -> set[DType]:
         """Those that `fn` or the user's reference holds, as far as can be seen."""
-        return self.truth.narrow_types | self.unsharded.narrow_types
+        return self.truth.low_precision_types | self.unsharded.low_precision_types
 
     @cached_property
     def real(self) -> ReferenceOutputs:
-        runs = [run for run in dict.fromkeys((self.truth, self.unsharded)) if not run.too_big]
-        step = min(max(map(tolerance.epsilon, self.narrow_types)), _LARGEST_STEP) if self.narrow_types else None
+        runs = [run for run in dict.fromkeys((self.truth, self.unsharded)) if not (run.too_big or run.obstacle)]
+        step = min(max(map(epsilon, self.low_precision_types)), _LARGEST_STEP) if self.low_precision_types else None
         return ReferenceOutputs(self.truth, lambda: runs, self._leaves, step)
 
     @cached_property
-    def widenable(self) -> OneDevice | None:
+    def upcastable(self) -> OneDevice | None:
         """The user's reference, or failing that `fn`."""
-        return next((run for run in (self.truth, self.unsharded) if run.program.compiled), None)
+        return next((run for run in (self.truth, self.unsharded) if run.executable.compiled), None)
 
     @cached_property
-    def widened(self) -> ReferenceOutputs:
-        assert self.widenable is not None
-        truth = self.widenable.widened(Widening(self.narrow_types))
+    def in_float32(self) -> ReferenceOutputs:
+        assert self.upcastable is not None
+        truth = self.upcastable.upcast_by(Upcast(self.low_precision_types))
 
         @cache
         def runs() -> list[OneDevice]:
-            also = self.unsharded is not self.widenable and self.unsharded.program.compiled
-            return [truth, self.unsharded.widened(Widening(self.narrow_types))] if also else [truth]
+            also = self.unsharded is not self.upcastable and self.unsharded.executable.compiled
+            return [truth, self.unsharded.upcast_by(Upcast(self.low_precision_types))] if also else [truth]
 
         return ReferenceOutputs(truth, runs, self._leaves)
 
     def _leaves(self, run: OneDevice) -> list[jax.Array]:
         spare = self.device_bytes + self.inputs.total_bytes <= self._input_cache.room_bytes
-        leaves: list[jax.Array] = jax.tree.leaves(self._input_cache.for_call(run.program, spare=spare))
+        leaves: list[jax.Array] = list(self._input_cache.for_call(run.executable, spare=spare))
         if not spare:
             self._input_cache.keep_only()  # so that each leaf is freed as it is replaced
-        return list(map(_widened, leaves)) if run.widening else leaves
+        return list(map(_in_float32, leaves)) if run.upcast else leaves
 
 
-def _widened(leaf: jax.Array) -> jax.Array:
-    if not is_narrow(leaf.dtype):
+def _in_float32(leaf: jax.Array) -> jax.Array:
+    if not is_low_precision(leaf.dtype):
         return leaf
     if leaf.size > perturb.WORTH_A_COMPILE:
         return leaf.astype(np.float32)

@@ -13,7 +13,6 @@ import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -22,7 +21,7 @@ from pipeline.numerics import tolerance
 from pipeline.numerics.reference import Reference
 from pipeline.numerics.tolerance import Gap
 from pipeline.runtime import generating
-from pipeline.runtime.outputs import Block, Output
+from pipeline.runtime.outputs import Output, Shard
 
 _MOST_BYTES = 1 << 20  # of outputs, since it stays in the sweep folder
 
@@ -40,9 +39,9 @@ class CachedOutputs:
     """An `Answer` that knows no noise, and can learn none."""
 
     outputs: list[Output]
-    sway: dict[str, Gap]
+    sensitivity: dict[str, Gap]
     unsharded_bytes: int
-    narrow_step = None
+    low_precision_step = None
     input_mass = 0.0
 
     @cached_property
@@ -52,18 +51,18 @@ class CachedOutputs:
     def noise(self, path: str) -> None:
         return None
 
-    def probe(self, dtype: Any) -> bool:
+    def probe(self, dtype: object) -> bool:
         return False
 
 
-def keep(reference: Reference, shelf: ReferenceCache) -> None:
+def keep(reference: Reference, cache: ReferenceCache) -> None:
     """For a reference that has been run."""
-    answer, unsharded_bytes = reference.real, reference.unsharded.compiled_bytes
-    if reference.narrow_types or unsharded_bytes is None or reference.truth.output_bytes > _MOST_BYTES:
+    answer, unsharded_bytes = reference.real, reference.unsharded_bytes
+    if reference.low_precision_types or unsharded_bytes is None or reference.truth.output_bytes > _MOST_BYTES:
         return
     arrays = [output.blocks[0].data for output in answer.outputs]
     plain = all(o.dtype == a.dtype and np.isfinite(a).all() for o, a in zip(answer.outputs, arrays, strict=True))
-    if plain and answer.sway and (identity := reference.identity):
+    if plain and answer.sensitivity and (identity := reference.identity):
         content = io.BytesIO()
         np.savez_compressed(
             content,
@@ -71,19 +70,19 @@ def keep(reference: Reference, shelf: ReferenceCache) -> None:
             allow_pickle=False,
             identity=identity,
             paths=[output.path for output in answer.outputs],
-            sway=[dataclasses.astuple(answer.sway.get(output.path, Gap())) for output in answer.outputs],
+            sensitivity=[dataclasses.astuple(answer.sensitivity.get(output.path, Gap())) for output in answer.outputs],
             unsharded_bytes=unsharded_bytes,
             generator=np.frombuffer(generating.packed(reference.inputs, reference.device), np.uint8),
             compiled_by=_compiler(),
         )
-        shelf.put(content.getvalue())
+        cache.put(content.getvalue())
 
 
-def recall(reference: Reference, shelf: ReferenceCache) -> CachedOutputs | None:
-    if shelf.content is None:
+def recall(reference: Reference, cache: ReferenceCache) -> CachedOutputs | None:
+    if cache.content is None:
         return None
     try:
-        kept = dict(np.load(io.BytesIO(shelf.content)))
+        kept = dict(np.load(io.BytesIO(cache.content)))
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):  # a lost node can leave a stump
         return None
     if kept["identity"].item() != reference.identity:
@@ -92,11 +91,11 @@ def recall(reference: Reference, shelf: ReferenceCache) -> CachedOutputs | None:
         generating.unpack(kept["generator"].tobytes(), reference.inputs, reference.device)
     arrays = {path: kept[f"arr_{position}"] for position, path in enumerate(kept["paths"].tolist())}
     outputs = [
-        Output(path, data.shape, data.dtype, None, [Block("device 0", tuple((0, n) for n in data.shape), data)])
+        Output(path, data.shape, data.dtype, None, [Shard("device 0", tuple((0, n) for n in data.shape), data)])
         for path, data in arrays.items()
     ]
-    sway = {path: Gap(*pair) for path, pair in zip(arrays, kept["sway"].tolist(), strict=True)}
-    return CachedOutputs(outputs, sway, kept["unsharded_bytes"].item())
+    sensitivity = {path: Gap(*pair) for path, pair in zip(arrays, kept["sway"].tolist(), strict=True)}
+    return CachedOutputs(outputs, sensitivity, kept["unsharded_bytes"].item())
 
 
 def _compiler() -> str:

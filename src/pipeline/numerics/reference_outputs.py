@@ -4,7 +4,6 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,13 +14,14 @@ from pipeline.numerics import tolerance
 from pipeline.numerics.one_device import OneDevice
 from pipeline.numerics.tolerance import Gap, Noise
 from pipeline.program import perturb
+from pipeline.program.dtypes import DType, epsilon, float_bits
 from pipeline.runtime.outputs import Array, Output
 
 # How often the computation is rounded differently before a result is called wrong. A ReLU near zero switches in only
 # some of these runs, so a few would miss it.
 _PROBES = 16
 _REGROUPED = 4  # the last ones, since regrouping costs a compile
-SWAY_UNITS = 256
+SENSITIVITY_UNITS = 256
 
 
 class ReferenceOutputs:
@@ -34,10 +34,10 @@ class ReferenceOutputs:
         truth: OneDevice,
         runs: Callable[[], Sequence[OneDevice]],
         inputs: Callable[[OneDevice], list[jax.Array]],
-        narrow_step: float | None = None,
+        low_precision_step: float | None = None,
     ) -> None:
         self.truth, self._runs, self._inputs = truth, runs, inputs
-        self.narrow_step = narrow_step  # the epsilon of the coarsest narrow type, if it computes in any
+        self.low_precision_step = low_precision_step  # the epsilon of the coarsest narrow type, if it computes in any
         self._noise: dict[str, Noise] = {}
         self._probes: Counter[int] = Counter()  # by the width of the floats that they were for
         self._undisturbed: dict[OneDevice, dict[str, Array]] = {}
@@ -53,7 +53,7 @@ class ReferenceOutputs:
     def noise(self, path: str) -> Noise | None:
         return self._noise.get(path)
 
-    def probe(self, dtype: Any) -> bool:
+    def probe(self, dtype: DType) -> bool:
         """Learn more about the noise in the outputs of that type. False when there is no more to learn."""
         bits = self._rounding_bits(dtype)
         if bits is None or (number := self._probes[bits]) == _PROBES:
@@ -61,7 +61,7 @@ class ReferenceOutputs:
         self._probes[bits] += 1
         for run in self._runs():
             try:
-                arguments = self.arguments(run, nudge_from=bits, salt=number)
+                arguments = self.arguments(run, perturb_from=bits, salt=number)
                 self.learn_from(run(arguments, max(0, number + 1 + _REGROUPED - _PROBES)), run, bits)
             except Exception as error:  # the tolerance then stays as tight as it was
                 print(f"A probe of the rounding noise failed: {first_line(error)}", file=sys.stderr)
@@ -81,10 +81,10 @@ class ReferenceOutputs:
                 self._noise[output.path] = Noise(np.asarray(np.maximum(moved, known.elements) if known else moved))
 
     @cached_property
-    def sway(self) -> dict[str, Gap]:
+    def sensitivity(self) -> dict[str, Gap]:
         """How far each output moves when the inputs move by SWAY_UNITS in the last place, or by one narrow unit."""
         try:
-            arguments = self.arguments(self.truth, nudge_from=16, salt=_PROBES, units=SWAY_UNITS)
+            arguments = self.arguments(self.truth, perturb_from=16, salt=_PROBES, units=SENSITIVITY_UNITS)
             return tolerance.gaps(self.truth(arguments), self.outputs)
         except Exception as error:
             print(f"A probe of the rounding noise failed: {first_line(error)}", file=sys.stderr)
@@ -93,25 +93,25 @@ class ReferenceOutputs:
     @cached_property
     def input_mass(self) -> float:
         """The sum of |x| + x^2 over the float inputs, which bounds what sums and products of them can lose."""
-        return sum(float(_mass(leaf)) for leaf in self._inputs(self.truth) if perturb.float_bits(leaf.dtype))
+        return sum(float(_mass(leaf)) for leaf in self._inputs(self.truth) if float_bits(leaf.dtype))
 
     def arguments(
-        self, run: OneDevice, nudge_from: int | None = None, salt: int = 0, units: int = 1
-    ) -> tuple[Any, ...]:
+        self, run: OneDevice, perturb_from: int | None = None, salt: int = 0, units: int = 1
+    ) -> list[jax.Array]:
         leaves = self._inputs(run)
-        for position, leaf in enumerate(leaves if nudge_from else ()):
+        for position, leaf in enumerate(leaves if perturb_from else ()):
             # Narrower inputs are exact as far as a wider result is concerned.
-            if (perturb.float_bits(leaf.dtype) or 0) >= (nudge_from or 0) and not leaf.weak_type:
-                step = self.narrow_step or units * tolerance.epsilon(leaf.dtype)
-                leaves[position] = perturb.nudged(leaf, salt, step)
-        return run.program.inputs.tree(leaves)
+            if (float_bits(leaf.dtype) or 0) >= (perturb_from or 0) and not leaf.weak_type:
+                step = self.low_precision_step or units * epsilon(leaf.dtype)
+                leaves[position] = perturb.perturbed(leaf, salt, step)
+        return leaves
 
-    def _rounding_bits(self, dtype: Any) -> int | None:
+    def _rounding_bits(self, dtype: DType) -> int | None:
         """The width of the floats whose rounding reaches an output. Narrow ones flip integers too, as in an argmax."""
-        if self.narrow_step:
+        if self.low_precision_step:
             return 16
-        bits = perturb.float_bits(dtype)
-        return bits and (32 if self.truth.widening else max(bits, 16))
+        bits = float_bits(dtype)
+        return bits and (32 if self.truth.upcast else max(bits, 16))
 
 
 @jax.jit

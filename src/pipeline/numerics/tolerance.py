@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
 
+from pipeline.program.dtypes import epsilon
 from pipeline.runtime.outputs import Array, Output
 
 # Allowed whatever the noise, in units of the type's epsilon, by its width in bits.
@@ -177,11 +178,6 @@ def deviation(
     within = np.unravel_index(place, actual.shape)
     index = tuple(int(offset) + part.start for offset, part in zip(within, region, strict=False))
     return Deviation(offenders, worst[1], worst[2], index, got[place], wanted[place], total, Gap.joined(parts))
-
-
-@cache
-def epsilon(dtype: Any) -> float:
-    return float(jnp.finfo(dtype).eps)
 
 
 def chunks(size: int) -> Iterable[slice]:

@@ -11,11 +11,10 @@ import numpy as np
 
 from pipeline.numerics import tolerance
 from pipeline.numerics.reference_cache import CachedOutputs
-from pipeline.numerics.reference_outputs import SWAY_UNITS, ReferenceOutputs
+from pipeline.numerics.reference_outputs import SENSITIVITY_UNITS, ReferenceOutputs
 from pipeline.numerics.tolerance import Deviation, Gap, Rule
-from pipeline.program.perturb import float_bits
-from pipeline.runtime.inputs import raw_bytes
-from pipeline.runtime.outputs import Block, Bounds, Output
+from pipeline.program.dtypes import epsilon, float_bits
+from pipeline.runtime.outputs import Bounds, Output, Shard, raw_bytes
 from pipeline.runtime.process_group import ProcessGroup
 
 # An error beyond this part of a leaf's largest value is not put down to rounding without a second look.
@@ -32,7 +31,7 @@ class Judgement:
     error: float | None = None
     tolerance: float | None = None
     replicas_differ: bool = False
-    leaves: dict[str, "Compared"] = field(default_factory=dict)  # by path; none if the structures differ
+    leaves: dict[str, "LeafComparison"] = field(default_factory=dict)  # by path; none if the structures differ
 
     @property
     def severity(self) -> tuple[int, float]:
@@ -40,13 +39,13 @@ class Judgement:
 
 
 @dataclass(frozen=True)
-class Compared:
+class LeafComparison:
     """One leaf against the reference's."""
 
     wrong: bool
     gap: Gap
     extent: Gap  # of the reference
-    sway: Gap
+    sensitivity: Gap
     allowed: float | None  # about the most that an element may be off; None for integers
 
 
@@ -73,9 +72,9 @@ def judge(outputs: list[Output], answer: _Answer | None, rule: Rule, ranks: Proc
             judgements.append(replace(judgement, replicas_differ=block.bounds in differing))
             gaps[block.bounds] = max(gap, gaps.get(block.bounds, gap), key=lambda gap: gap.length)
             wrong |= judgement.status == "wrong"
-        sway = Gap() if rule.kind == "coarse" else answer.sway.get(output.path, Gap())
-        allowed = _most_allowed(expected, extent, sway, answer, rule)
-        leaves[output.path] = Compared(wrong, Gap.joined(gaps.values()), extent, sway, allowed)
+        sensitivity = Gap() if rule.kind == "coarse" else answer.sensitivity.get(output.path, Gap())
+        allowed = _most_allowed(expected, extent, sensitivity, answer, rule)
+        leaves[output.path] = LeafComparison(wrong, Gap.joined(gaps.values()), extent, sensitivity, allowed)
     worst = max(judgements, key=lambda judgement: judgement.severity, default=Judgement("ok", None, 0.0, 0.0))
     # Copies that differ only by rounding are all right.
     differ = any(judgement.replicas_differ and judgement.status == "wrong" for judgement in judgements)
@@ -125,11 +124,11 @@ def _holds_each_element_once(output: Output) -> bool:
     return shard * output.sharding.num_devices == math.prod(output.shape)
 
 
-def _digest(block: Block) -> bytes:
+def _digest(block: Shard) -> bytes:
     return hashlib.sha256(raw_bytes(block.data)).digest()
 
 
-def _collected(output: Output, copies: list[list[tuple[int, int]]], ranks: ProcessGroup) -> Iterator[list[Block]]:
+def _collected(output: Output, copies: list[list[tuple[int, int]]], ranks: ProcessGroup) -> Iterator[list[Shard]]:
     """The blocks on rank 0, one copy of each region at a time, so that it never holds more than one leaf."""
     for wave in range(max(map(len, copies), default=0)):
         wanted = [holders[wave] for holders in copies if wave < len(holders)]
@@ -141,7 +140,7 @@ def _collected(output: Output, copies: list[list[tuple[int, int]]], ranks: Proce
         ]
 
 
-def _judge_block(block: Block, expected: Output, extent: Gap, answer: _Answer, rule: Rule) -> tuple[Judgement, Gap]:
+def _judge_block(block: Shard, expected: Output, extent: Gap, answer: _Answer, rule: Rule) -> tuple[Judgement, Gap]:
     whole, bits = expected.blocks[0].data, float_bits(expected.dtype)
     region = tuple(slice(*bound) for bound in block.bounds)
     while True:  # noise is measured only as far as it takes to explain the error
@@ -167,7 +166,7 @@ def _drowned(worst: Deviation, expected: Output, extent: Gap, answer: _Answer) -
     """Whether the computation is chaotic. A sum that cancels is all noise too, but small beside its terms."""
     if worst.error <= _DROWNED * extent.largest:
         return False
-    eps = answer.narrow_step or tolerance.epsilon(expected.dtype)
+    eps = answer.low_precision_step or epsilon(expected.dtype)
     return 0 < answer.input_mass * min(100 * eps, 0.05) < worst.total_error
 
 
@@ -175,7 +174,7 @@ def _typical(expected: Output, extent: Gap) -> float:
     return extent.length / math.sqrt(max(1, math.prod(expected.shape)))
 
 
-def _most_allowed(expected: Output, extent: Gap, sway: Gap, answer: _Answer, rule: Rule) -> float | None:
+def _most_allowed(expected: Output, extent: Gap, sensitivity: Gap, answer: _Answer, rule: Rule) -> float | None:
     """The allowance of a leaf's largest element, once the noise is measured in full. The sway foretells that."""
     if not float_bits(expected.dtype):
         return None
@@ -184,11 +183,11 @@ def _most_allowed(expected: Output, extent: Gap, sway: Gap, answer: _Answer, rul
     if rule.kind == "fixed":
         return allowed
     noise = answer.noise(expected.path)
-    foretold = sway.largest / (1 if answer.narrow_step else SWAY_UNITS)
+    foretold = sensitivity.largest / (1 if answer.low_precision_step else SENSITIVITY_UNITS)
     return max(allowed, tolerance.NOISE_FACTOR * max(foretold, noise.largest if noise else 0.0))
 
 
-def _describe(worst: Deviation, path: str, block: Block, *, exact: bool) -> str:
+def _describe(worst: Deviation, path: str, block: Shard, *, exact: bool) -> str:
     at = f" at {list(worst.index)}" if worst.index else ""
     values = f"{path} on {block.holder} is {worst.actual!s}{at} where the reference has {worst.expected!s}"
     count = f"; {worst.offenders:,} of its {block.data.size:,} elements there are wrong" if block.data.size > 1 else ""

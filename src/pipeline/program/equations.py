@@ -10,6 +10,8 @@ from typing import Any
 
 from jax.extend import core
 
+# The name scope of a custom gradient's backward function, which is the user's own writing.
+OWN_BACKWARD = "own_backward"
 CONSTRAINTS = {"sharding_constraint": "sharding", "reshard": "dst_sharding"}  # with the parameter that says how
 
 

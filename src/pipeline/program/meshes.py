@@ -1,13 +1,14 @@
 """Meshes, partition specs, and how an array lies on the devices."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec, use_abstract_mesh
 
 from pipeline.failures import ContractError, NotApplicableError
 from pipeline.results.records import ArrayInfo, Spec
@@ -30,7 +31,31 @@ def build_mesh(sizes: Mapping[str, int], devices: Sequence[jax.Device], *, expli
     return Mesh(np.array(devices).reshape(shape), tuple(sizes), axis_types=axis_types)
 
 
-def axes_of(entry: Any) -> tuple[str, ...]:
+def on_devices(sharding: NamedSharding, mesh: Mesh) -> NamedSharding:
+    """A sharding of an abstract mesh, on the devices of `mesh` in their order."""
+    own = sharding.mesh
+    if (own.shape_tuple, own.axis_types) != (mesh.shape_tuple, mesh.axis_types):
+        mesh = Mesh(mesh.devices.reshape(own.axis_sizes), own.axis_names, own.axis_types)
+    return NamedSharding(mesh, sharding.spec, memory_kind=sharding.memory_kind)
+
+
+def abstract(sharding: NamedSharding) -> NamedSharding:
+    kind = None if sharding.memory_kind == "device" else sharding.memory_kind
+    return NamedSharding(sharding.mesh.abstract_mesh, sharding.spec, memory_kind=kind)
+
+
+def abstract_mesh(sizes: Mapping[str, int]) -> AbstractMesh:
+    return AbstractMesh(tuple(sizes.values()), tuple(sizes), (AxisType.Auto,) * len(sizes))
+
+
+@contextmanager
+def replacing_mesh(mesh: AbstractMesh | None) -> Iterator[None]:
+    # JAX lets a mesh of another size follow only an empty one.
+    with use_abstract_mesh(abstract_mesh({})), use_abstract_mesh(abstract_mesh({}) if mesh is None else mesh):
+        yield
+
+
+def axes_of(entry: object) -> tuple[str, ...]:
     """The mesh axes that one entry of a spec names."""
     return (entry,) if isinstance(entry, str) else tuple(entry) if isinstance(entry, tuple | list) else ()
 
@@ -57,17 +82,18 @@ def check_spec_names(what: str, specs: Any, mesh_axes: Sequence[str]) -> None:
 
 def specs_by_leaf(prefix: Any, tree: Any) -> list[PartitionSpec]:
     """A pytree prefix of specs, spread over the leaves of `tree`. Raises ValueError if it is no prefix."""
+    return [PartitionSpec() if spec is None else spec for spec in given_by_leaf(prefix, tree)]
+
+
+def given_by_leaf(prefix: Any, tree: Any) -> list[PartitionSpec | None]:
+    """The same, with None left as it is."""
     structure: Any
     specs, structure = jax.tree.flatten(prefix, is_leaf=is_spec)
     subtrees = structure.flatten_up_to(tree)
-    return [
-        PartitionSpec() if spec is None else spec
-        for spec, subtree in zip(specs, subtrees, strict=True)
-        for _ in jax.tree.leaves(subtree)
-    ]
+    return [spec for spec, subtree in zip(specs, subtrees, strict=True) for _ in jax.tree.leaves(subtree)]
 
 
-def require_even_split(path: str, shape: Sequence[int], spec: PartitionSpec, mesh: Mesh, size: int) -> None:
+def require_even_split(path: str, shape: Sequence[int], spec: PartitionSpec, mesh: Mesh, size: int | None) -> None:
     for axis, (length, entry) in enumerate(zip(shape, spec, strict=False)):
         ways = math.prod(mesh.shape[name] for name in axes_of(entry))
         if length % ways:

@@ -5,7 +5,7 @@ import contextlib
 import contextvars
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +23,9 @@ _UNLESS_SET = {
     "xla_gpu_enable_triton_gemm": False,
     "xla_gpu_disable_gpuasm_optimizations": True,  # the machine code is never run
 }
+_NO_GPU = {"xla_gpu_autotune_level": 0}  # autotuning times kernels on the GPU
 COMPILER_OPTIONS: dict[str, Any] = {
-    "xla_gpu_autotune_level": 0,  # it times kernels on the card, and there is none
+    **_NO_GPU,
     **({"xla_gpu_mock_custom_calls": True} if _CUDNN_SUFFIX else {}),
     **{name: value for name, value in _UNLESS_SET.items() if name not in os.environ.get("XLA_FLAGS", "")},
 }
@@ -33,8 +34,8 @@ _MOST_KERNEL_BYTES = 2**24  # XLA reads and writes the whole file in each compil
 _kernels: contextvars.ContextVar[Path] = contextvars.ContextVar("kernels")
 
 
-def compiled_for_target(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-    options = dict(COMPILER_OPTIONS)
+def compiled_for_target(lowered: jax.stages.Lowered, own: Mapping[str, Any] = {}) -> jax.stages.Compiled:
+    options = {**COMPILER_OPTIONS, **own, **_NO_GPU}
     if kernels := _kernels.get(None):
         if kernels.exists() and kernels.stat().st_size > _MOST_KERNEL_BYTES:
             kernels.unlink()

@@ -1,64 +1,77 @@
-"""A traced program taken off the mesh that it names: onto no mesh, or onto the one in context."""
+"""A program moved to another mesh, with every spec kept."""
 
-import contextlib
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
-from typing import Any
+from contextlib import contextmanager
+from dataclasses import replace
 
 import jax
+from jax import Array
 from jax.extend import core
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from pipeline.program.replay import AnyJaxpr, Replay, Value, bind, equations, mapped
+from pipeline import private_jax
+from pipeline.program.bodies import AnyJaxpr, equations
+from pipeline.program.dtypes import is_key
+from pipeline.program.meshes import replacing_mesh
+from pipeline.program.program import Program
+from pipeline.program.replay import Replay, bind
 
-_PLACING = ("sharding_constraint", "device_put", "reshard", "mesh_cast")
+_PLACING = ("sharding_constraint", "reshard", "mesh_cast")
 
 
-class Moved(Replay):
-    """Keeps every spec, and reads it on the mesh in context."""
+def remesh(program: Program, mesh: AbstractMesh) -> Program:
+    """Raises ValueError if `mesh` lacks an axis that it names, or if a `shard_map` needs other lengths."""
+    for named in meshes_named(program.jaxpr):
+        if named.shape != mesh.shape and (maps_over_devices(program.jaxpr) or set(named.shape) - set(mesh.shape)):
+            raise ValueError(
+                f"The function is written for the mesh {dict(named.shape)}, and cannot be moved to "
+                f"{dict(mesh.shape)}. Leave out its mesh=, so that it takes the one in context."
+            )
+    inputs, outputs = (tuple(x.with_spec(mesh, x.spec) for x in side) for side in (program.inputs, program.outputs))
+    return Remesh().apply(replace(program, mesh=mesh, inputs=inputs, outputs=outputs))
 
-    def context(self, eqn: core.JaxprEqn) -> AbstractContextManager[Any]:
-        return contextlib.nullcontext()
 
-    def constant(self, value: Value) -> Value:
-        placed = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer) and value.committed
-        return jax.device_get(value) if placed else value
+class Remesh(Replay):
+    """Reads every spec on the mesh in context. What is offloaded to the host stays so."""
 
-    def sharding(self, sharding: jax.sharding.Sharding) -> jax.sharding.Sharding | None:
+    @contextmanager
+    def context(self, eqn: core.JaxprEqn) -> Iterator[None]:
         mesh = jax.sharding.get_abstract_mesh()
-        return NamedSharding(mesh, sharding.spec) if isinstance(sharding, NamedSharding) else None
+        with super().context(eqn), replacing_mesh(mesh):
+            yield
 
-    def jit(self, eqn: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
-        placed = list(map(self._placed, inputs, eqn.params["in_shardings"]))
-        with jax.named_scope(f"jit({eqn.params['name']})"):
-            return list(map(self._placed, self.jaxpr(eqn.params["jaxpr"], placed), eqn.params["out_shardings"]))
+    def constant(self, value: Array) -> Array:
+        placed = isinstance(value, Array) and not isinstance(value, jax.core.Tracer) and value.committed
+        return _uncommitted(value) if placed else private_jax.retyped_literal(value, self.aval)
 
-    def shard_map(self, eqn: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
-        def body(*blocks: Value) -> tuple[Value, ...]:
-            return tuple(self.jaxpr(eqn.params["jaxpr"], blocks))
+    def sharding(self, sharding: NamedSharding) -> NamedSharding | None:
+        return NamedSharding(jax.sharding.get_abstract_mesh(), sharding.spec)
 
-        return list(mapped(eqn, body, mesh=jax.sharding.get_abstract_mesh())(*inputs))
+    def aval(self, aval: jax.core.ShapedArray) -> jax.core.ShapedArray:
+        moved: jax.core.ShapedArray = (
+            aval if aval.sharding.mesh.empty else aval.update(sharding=self.sharding(aval.sharding))
+        )
+        return moved
 
-    def primitive(self, eqn: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
+    def shard_map(self, eqn: core.JaxprEqn, inputs: list[Array], **changed: object) -> list[Array]:
+        return super().shard_map(eqn, inputs, mesh=jax.sharding.get_abstract_mesh())
+
+    def kernel(self, eqn: core.JaxprEqn, inputs: list[Array]) -> list[Array]:
+        """A Pallas kernel knows no mesh, but the types of its results do, and so does a partitioned call."""
+        return bind(
+            eqn, inputs, **{key: self.parameter(eqn.params[key]) for key in eqn.params.keys() & {"out_avals", "call"}}
+        )
+
+    def primitive(self, eqn: core.JaxprEqn, inputs: list[Array]) -> list[Array]:
+        if eqn.primitive.name == "device_put":
+            return list(map(self._put, inputs, eqn.params["devices"]))
         if eqn.primitive.name in _PLACING:
-            one = eqn.params.get("sharding") or eqn.params.get("dst_sharding")
-            return list(map(self._placed, inputs, eqn.params.get("devices", [one])))
-        named = {key: value for key, value in eqn.params.items() if isinstance(value, NamedSharding)}
-        return bind(eqn, inputs, **{key: self.sharding(value) for key, value in named.items()})
+            return [self.placed(inputs[0], eqn.params.get("sharding") or eqn.params.get("dst_sharding"))]
+        return super().primitive(eqn, inputs)
 
-    def _placed(self, value: Value, sharding: object) -> Value:
-        moved = self.sharding(sharding) if isinstance(sharding, NamedSharding) else None
-        if not isinstance(moved, NamedSharding):
-            return value
-        place: Any = jax.sharding.reshard if moved.mesh.are_all_axes_explicit else jax.lax.with_sharding_constraint
-        return place(value, moved.spec)
-
-
-class Unplaced(Moved):
-    """Drops every spec. A `shard_map` cannot be undone, and survives only if it was traced for one device."""
-
-    def sharding(self, sharding: jax.sharding.Sharding) -> None:
-        return None
+    def _put(self, value: Array, place: object) -> Array:
+        put: Array = jax.device_put(value, place) if isinstance(place, jax.memory.Space) else self.placed(value, place)
+        return put
 
 
 def meshes_named(jaxpr: AnyJaxpr) -> Iterator[Mesh | AbstractMesh]:
@@ -71,4 +84,20 @@ def meshes_named(jaxpr: AnyJaxpr) -> Iterator[Mesh | AbstractMesh]:
 
 
 def maps_over_devices(jaxpr: AnyJaxpr) -> bool:
-    return any(eqn.primitive.name == "shard_map" and eqn.params["mesh"].size > 1 for eqn in equations(jaxpr))
+    """Whether what it computes depends on its mesh."""
+    return any(
+        eqn.params["mesh"].shape[axis] > 1
+        for eqn in equations(jaxpr)
+        if eqn.primitive.name == "shard_map"
+        for axis in eqn.params["newly_manual_axes"]
+    )
+
+
+def _uncommitted(array: Array) -> Array:
+    if not is_key(array.dtype):
+        on_host: Array = jax.device_get(array)
+        return on_host
+    with jax.ensure_compile_time_eval(), replacing_mesh(None):
+        data = jax.device_get(jax.random.key_data(array))
+    keys: Array = jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
+    return keys

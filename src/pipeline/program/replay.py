@@ -1,141 +1,184 @@
-"""Tracing a function again from its jaxpr, one equation at a time, so that a subclass can change any of them.
+"""Tracing a program again from its jaxpr, one equation at a time, so that a pass can change any of them.
 
-Control flow is rebuilt with JAX's public functions, so a hook may change the types of the values. Replay under `jit`.
+Control flow is rebuilt with JAX's public functions, so a hook may change the types of the values.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax import Array
 from jax.extend import core, source_info_util
+from jax.sharding import NamedSharding
 
-Value = Any  # an array, a tracer or a literal
-AnyJaxpr = core.Jaxpr | core.ClosedJaxpr
-
-# Calls that only wrap a jaxpr, with its parameter. A replayed program keeps no custom derivative.
-WRAPPERS = {
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-    "custom_vmap_call": "call",
-    "closed_call": "call_jaxpr",
-    "call": "call_jaxpr",
-    "eval_jaxpr": "call_jaxpr",
-}
+from pipeline.program import bodies
+from pipeline.program.bodies import AnyJaxpr, Kind
+from pipeline.program.program import Program
 
 
 class Replay:
     """As it stands it changes nothing. A hook may run more than once for an equation, as JAX traces loops again."""
 
-    def function(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        """`fn`, replayed."""
+    _caller: Any = None  # the traceback of the calls that were inlined on the way here
 
-        def replayed(*arguments: Any) -> Any:
-            closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*arguments)
-            return jax.tree.unflatten(jax.tree.structure(shapes), self.jaxpr(closed, jax.tree.leaves(arguments)))
+    def apply(self, program: Program) -> Program:
+        return program.computing(lambda *inputs: self.jaxpr(program.jaxpr, inputs))
 
-        return replayed
-
-    def jaxpr(self, jaxpr: AnyJaxpr, inputs: Sequence[Value]) -> list[Value]:
-        body = _opened(jaxpr)
+    def jaxpr(self, jaxpr: AnyJaxpr, inputs: Sequence[Array]) -> list[Array]:
+        body, caller = bodies.opened(jaxpr), self._caller
         values = dict(zip(body.constvars, map(self.constant, getattr(jaxpr, "consts", ())), strict=True))
         values.update(zip(body.invars, inputs, strict=True))
 
-        def read(atom: Any) -> Value:
+        def read(atom: core.Var | core.Literal) -> Array:
             return self.constant(atom.val) if isinstance(atom, core.Literal) else values[atom]
 
         for eqn in body.eqns:
+            own: Any = eqn.source_info.traceback
+            traceback = own + caller if own and caller else own or caller
             names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-            with source_info_util.user_context(eqn.source_info.traceback, name_stack=names), self.context(eqn):
+            with source_info_util.user_context(traceback, name_stack=names), self.context(eqn):
                 values.update(zip(eqn.outvars, self.equation(eqn, list(map(read, eqn.invars))), strict=True))
         return list(map(read, body.outvars))
 
-    def constant(self, value: Value) -> Value:
-        """The hook for literals and for arrays that the function closes over."""
+    def changes(self, eqn: core.JaxprEqn) -> bool:
+        """The hook that spares work: an equation stays as it is if neither it nor one inside it changes."""
+        return True
+
+    def constant(self, value: Array) -> Array:
+        """The hook for literals and for arrays that the program closes over."""
         return value
 
-    def context(self, eqn: core.JaxprEqn) -> AbstractContextManager[Any]:
-        """The settings under which the equation was traced, the abstract mesh among them."""
-        manager: AbstractContextManager[Any] = eqn.ctx.manager
-        return manager
+    def aval(self, aval: jax.core.ShapedArray) -> jax.core.ShapedArray:
+        """The hook for the types among an equation's parameters, and for those of a combiner's scalars."""
+        return aval
 
-    def equation(self, eqn: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
-        """The hook for every equation, at any depth. It goes into those that hold a jaxpr, and binds the rest."""
-        name = eqn.primitive.name
-        if name in WRAPPERS:
-            return self.jaxpr(eqn.params[WRAPPERS[name]], inputs)
-        nested = {
-            "jit": self.jit,
-            "remat2": self.remat,
-            "scan": self.scan,
-            "while": self.while_loop,
-            "cond": self.cond,
-            "shard_map": self.shard_map,
-        }
-        return nested.get(name, self.primitive)(eqn, inputs)
-
-    def primitive(self, eqn: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
-        """The hook for the equations that are not gone into."""
-        return bind(eqn, inputs)
-
-    def sharding(self, sharding: jax.sharding.Sharding) -> jax.sharding.Sharding | None:
-        """The hook for an inner `jit`'s own shardings. One that is left with none is inlined."""
+    def sharding(self, sharding: NamedSharding) -> NamedSharding | None:
+        """The hook for the shardings among an equation's parameters."""
         return sharding
 
-    def jit(self, eqn: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
-        given = {
-            side: tuple(self.sharding(s) if isinstance(s, jax.sharding.Sharding) else None for s in eqn.params[side])
-            for side in ("in_shardings", "out_shardings")
-        }
-        options: dict[str, Any] = {side: shardings for side, shardings in given.items() if any(shardings)}
-        if not options:
-            with jax.named_scope(f"jit({eqn.params['name']})"):
-                return self.jaxpr(eqn.params["jaxpr"], inputs)
-        return list(jax.jit(lambda *values: tuple(self.jaxpr(eqn.params["jaxpr"], values)), **options)(*inputs))
+    def context(self, eqn: core.JaxprEqn) -> AbstractContextManager[object]:
+        """The settings under which the equation was traced: the abstract mesh, XLA's metadata, where it computes."""
+        manager: AbstractContextManager[object] = eqn.ctx.manager
+        return manager
 
-    def remat(self, eqn: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
-        # Only the primitive can say that it is a backward pass, which XLA must not merge with the forward one.
-        traced = jax.make_jaxpr(lambda *values: self.jaxpr(eqn.params["jaxpr"], values))(*inputs)
-        prevent_cse = eqn.params["prevent_cse"]
-        if isinstance(prevent_cse, tuple):
-            prevent_cse = (False,) * len(traced.consts) + prevent_cse
-        return bind(eqn, [*traced.consts, *inputs], jaxpr=_with_consts_as_inputs(traced), prevent_cse=prevent_cse)
+    def equation(self, eqn: core.JaxprEqn, inputs: list[Array]) -> list[Array]:
+        """The hook for every equation, at any depth."""
+        if not any(map(self.changes, bodies.with_inner(eqn))):
+            return bind(eqn, inputs)
+        return {
+            None: self.primitive,
+            Kind.COMBINER: self.primitive,
+            Kind.KERNEL: self.kernel,
+            Kind.CALL: self.inline,
+            Kind.SCOPE: self.scope,
+            Kind.JIT: self.jit,
+            Kind.STATE: self.run_state,
+            Kind.SCAN: self.scan,
+            Kind.WHILE: self.while_loop,
+            Kind.COND: self.cond,
+            Kind.SHARD_MAP: self.shard_map,
+        }[bodies.kind_of(eqn)](eqn, inputs)
 
-    def scan(self, eqn: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
-        consts, start, stacked = scan_inputs(eqn, inputs)
+    def primitive(self, eqn: core.JaxprEqn, inputs: list[Array]) -> list[Array]:
+        """The hook for the equations that are not gone into."""
+        return bind(eqn, inputs, **{name: self.parameter(value) for name, value in eqn.params.items()})
 
-        def step(carry: list[Value], items: list[Value]) -> tuple[list[Value], list[Value]]:
-            results = self.jaxpr(eqn.params["jaxpr"], [*consts, *carry, *items])
+    def kernel(self, eqn: core.JaxprEqn, inputs: list[Array]) -> list[Array]:
+        return bind(eqn, inputs)
+
+    def parameter(self, value: object) -> object:
+        if isinstance(value, NamedSharding):
+            return self.sharding(value)
+        if isinstance(value, jax.core.ShapedArray):
+            return self.aval(value)
+        if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+            traced = self._traced(value, [self.parameter(var.aval) for var in bodies.opened(value).invars])
+            return traced if isinstance(value, core.ClosedJaxpr) else traced.jaxpr
+        return tuple(map(self.parameter, value)) if type(value) is tuple else value
+
+    def inline(self, eqn: core.JaxprEqn, inputs: list[Array]) -> list[Array]:
+        """So a replayed program keeps no custom derivative."""
+        with self._called_from(source_info_util.current().traceback):
+            return self.jaxpr(*bodies.called(eqn, inputs))
+
+    def jit(self, eqn: core.JaxprEqn, inputs: list[Array]) -> list[Array]:
+        placed = list(map(self.placed, inputs, eqn.params["in_shardings"]))
+        with jax.named_scope(f"jit({eqn.params['name']})"):
+            results = self.inline(eqn, placed)
+        return list(map(self.placed, results, eqn.params["out_shardings"]))
+
+    def placed(self, value: Array, sharding: object) -> Array:
+        """As a `jit` or a constraint with that sharding would leave it."""
+        if not isinstance(sharding, NamedSharding):
+            return value
+        if sharding.memory_kind == "pinned_host":
+            value = jax.device_put(value, jax.memory.Space.Host)
+        elif sharding.memory_kind == "device" and jax.typeof(value).memory_space == jax.memory.Space.Host:
+            value = jax.device_put(value, jax.memory.Space.Device)
+        if (moved := self.sharding(sharding)) is None:
+            return value
+        place: Callable[..., Array] = (
+            jax.sharding.reshard if moved.mesh.are_all_axes_explicit else jax.lax.with_sharding_constraint
+        )
+        return place(value, NamedSharding(moved.mesh.abstract_mesh, moved.spec))
+
+    def scope(self, eqn: core.JaxprEqn, inputs: list[Array]) -> list[Array]:
+        name = bodies.body_parameter(eqn)
+        traced = self._traced(eqn.params[name], inputs)
+        body = traced.jaxpr.replace(
+            constvars=[],
+            invars=[*traced.jaxpr.constvars, *traced.jaxpr.invars],
+            debug_info=traced.jaxpr.debug_info.with_unknown_names(),
+        )
+        changed = {name: core.ClosedJaxpr(body, ()) if isinstance(eqn.params[name], core.ClosedJaxpr) else body}
+        if isinstance(flags := eqn.params.get("prevent_cse"), tuple):  # remat's, one for each operand
+            changed["prevent_cse"] = (False,) * len(traced.consts) + flags
+        return bind(eqn, [*traced.consts, *inputs], **changed)
+
+    def run_state(self, eqn: core.JaxprEqn, inputs: list[Array]) -> list[Array]:
+        if not all(eqn.params["is_initialized"]):
+            raise bodies.UnknownBodyError(eqn)
+        refs: list[Any] = list(map(jax.new_ref, inputs))
+        self.inline(eqn, refs)
+        return list(map(jax.freeze, refs))
+
+    def scan(self, eqn: core.JaxprEqn, inputs: list[Array]) -> list[Array]:
+        consts, start, stacked = bodies.scan_operands(eqn, inputs)
+
+        def step(carry: list[Array], items: list[Array]) -> tuple[list[Array], list[Array]]:
+            results = self._body(eqn.params["jaxpr"], [*consts, *carry, *items])
             return results[: len(start)], results[len(start) :]
 
         options = {key: eqn.params[key] for key in ("length", "reverse", "unroll")}
         end, collected = jax.lax.scan(step, start, stacked, **options)
         return [*end, *collected]
 
-    def while_loop(self, eqn: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
-        test_consts, body_consts, start = while_inputs(eqn, inputs)
+    def while_loop(self, eqn: core.JaxprEqn, inputs: list[Array]) -> list[Array]:
+        test_consts, body_consts, start = bodies.while_operands(eqn, inputs)
 
-        def goes_on(carry: list[Value]) -> Value:
-            return self.jaxpr(eqn.params["cond_jaxpr"], [*test_consts, *carry])[0]
+        def goes_on(carry: list[Array]) -> Array:
+            return self._body(eqn.params["cond_jaxpr"], [*test_consts, *carry])[0]
 
-        def step(carry: list[Value]) -> list[Value]:
-            return self.jaxpr(eqn.params["body_jaxpr"], [*body_consts, *carry])
+        def step(carry: list[Array]) -> list[Array]:
+            return self._body(eqn.params["body_jaxpr"], [*body_consts, *carry])
 
         if not eqn.params["cond_jaxpr"].out_avals[0].shape:
             return jax.lax.while_loop(goes_on, step, start)
 
-        def step_unfinished(carry: list[Value]) -> list[Value]:  # under vmap, each row has a test of its own
+        def step_unfinished(carry: list[Array]) -> list[Array]:  # under vmap, each row has a test of its own
             going = goes_on(carry)
             return [
-                jax.numpy.where(going.reshape(going.shape + (1,) * (new.ndim - going.ndim)), new, old)
+                jnp.where(going.reshape(going.shape + (1,) * (new.ndim - going.ndim)), new, old)
                 for new, old in zip(step(carry), carry, strict=True)
             ]
 
         return jax.lax.while_loop(lambda carry: goes_on(carry).any(), step_unfinished, start)
 
-    def cond(self, eqn: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
-        def replayed(branch: AnyJaxpr) -> Callable[[], list[Value]]:
-            return lambda: self.jaxpr(branch, inputs[1:])
+    def cond(self, eqn: core.JaxprEqn, inputs: list[Array]) -> list[Array]:
+        def replayed(branch: AnyJaxpr) -> Callable[[], list[Array]]:
+            return lambda: self._body(branch, inputs[1:])
 
         branches = list(map(replayed, eqn.params["branches"]))
         if platforms := eqn.params.get("branches_platforms"):
@@ -145,68 +188,39 @@ class Replay:
             return list(jax.lax.platform_dependent(**by_name))
         return list(jax.lax.switch(inputs[0], branches))
 
-    def shard_map(self, eqn: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
-        return list(mapped(eqn, lambda *blocks: tuple(self.jaxpr(eqn.params["jaxpr"], blocks)))(*inputs))
+    def shard_map(self, eqn: core.JaxprEqn, inputs: list[Array], **changed: object) -> list[Array]:
+        options = {key: eqn.params[key] for key in ("mesh", "in_specs", "out_specs", "check_vma")}
+        options |= {"axis_names": eqn.params["newly_manual_axes"], **changed}
+        return list(jax.shard_map(lambda *shards: tuple(self._body(eqn.params["jaxpr"], shards)), **options)(*inputs))
+
+    def _traced(self, jaxpr: AnyJaxpr, inputs: Sequence[object]) -> core.ClosedJaxpr:
+        return jax.make_jaxpr(lambda *values: self._body(jaxpr, values))(*inputs)
+
+    def _body(self, jaxpr: AnyJaxpr, inputs: Sequence[Array]) -> list[Array]:
+        """Of an equation that stays, and so keeps the traceback of its call itself."""
+        with self._called_from(None):
+            return self.jaxpr(jaxpr, inputs)
+
+    @contextmanager
+    def _called_from(self, traceback: object) -> Iterator[None]:
+        outer, self._caller = self._caller, traceback
+        try:
+            yield
+        finally:
+            self._caller = outer
 
 
-def bind(eqn: core.JaxprEqn, inputs: Sequence[Value], **changed: Any) -> list[Value]:
+class _Unchanged(Replay):
+    def equation(self, eqn: core.JaxprEqn, inputs: list[Array]) -> list[Array]:
+        return bind(eqn, inputs)
+
+
+def evaluate(jaxpr: AnyJaxpr, inputs: Sequence[Array]) -> list[Array]:
+    """Every equation as it is, with its own source lines and name scopes."""
+    return _Unchanged().jaxpr(jaxpr, inputs)
+
+
+def bind(eqn: core.JaxprEqn, inputs: Sequence[Array], **changed: object) -> list[Array]:
     """The equation as it is, but for the `changed` parameters."""
     results = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params | changed))
     return list(results) if eqn.primitive.multiple_results else [results]
-
-
-def mapped(eqn: core.JaxprEqn, body: Callable[..., Any], **changed: Any) -> Callable[..., Any]:
-    """Another body under a `shard_map` equation's mesh and specs."""
-    options = {key: eqn.params[key] for key in ("mesh", "in_specs", "out_specs", "check_vma")}
-    run: Callable[..., Any] = jax.shard_map(body, **options | {"axis_names": eqn.params["newly_manual_axes"]} | changed)
-    return run
-
-
-def scan_inputs(eqn: core.JaxprEqn, inputs: list[Value]) -> tuple[list[Value], list[Value], list[Value]]:
-    """The constants, the first carry, and what is scanned over."""
-    if "ft_in" in eqn.params:  # JAX 0.12
-        consts, carry, _ = eqn.params["ft_in"].unpack()
-        return _in_three(inputs, len(consts), len(carry))
-    return _in_three(inputs, eqn.params["num_consts"], eqn.params["num_carry"])
-
-
-def while_inputs(eqn: core.JaxprEqn, inputs: list[Value]) -> tuple[list[Value], list[Value], list[Value]]:
-    """The test's constants, the body's constants, and the first carry."""
-    return _in_three(inputs, eqn.params["cond_nconsts"], eqn.params["body_nconsts"])
-
-
-def equations(jaxpr: AnyJaxpr) -> Iterator[core.JaxprEqn]:
-    """Every equation at any depth, each before those inside it."""
-    for eqn in _opened(jaxpr).eqns:
-        yield from with_inner(eqn)
-
-
-def with_inner(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
-    yield eqn
-    for inner in core.jaxprs_in_params(eqn.params):
-        yield from equations(inner)
-
-
-def constants_in(jaxpr: core.ClosedJaxpr) -> Iterator[Value]:
-    """The values that it holds, at any depth."""
-    yield from jaxpr.consts
-    for eqn in equations(jaxpr):
-        yield from (operand.val for operand in eqn.invars if isinstance(operand, core.Literal))
-        for value in eqn.params.values():
-            for each in value if isinstance(value, tuple) else [value]:
-                yield from each.consts if isinstance(each, core.ClosedJaxpr) else ()
-
-
-def _in_three(values: list[Value], first: int, second: int) -> tuple[list[Value], list[Value], list[Value]]:
-    return values[:first], values[first : first + second], values[first + second :]
-
-
-def _opened(jaxpr: AnyJaxpr) -> core.Jaxpr:
-    return jaxpr.jaxpr if isinstance(jaxpr, core.ClosedJaxpr) else jaxpr
-
-
-def _with_consts_as_inputs(closed: core.ClosedJaxpr) -> core.Jaxpr:
-    body = closed.jaxpr
-    unnamed = body.debug_info.with_unknown_names()
-    opened: core.Jaxpr = body.replace(constvars=[], invars=[*body.constvars, *body.invars], debug_info=unnamed)
-    return opened

@@ -25,6 +25,10 @@ class DeviceEnvironment:
     environment: Environment
     target: Target | None = None  # what a plan compiles for; None in a run
 
+    @property
+    def platform(self) -> str:
+        return "cpu" if self.devices[0].platform == "cpu" else "gpu"
+
     def room_bytes(self, busy_devices: int | None = None) -> int:
         """What one device may fill. Virtual devices share their host's memory with the others that are busy."""
         if not self.environment["virtual_devices"] and self.limit_bytes is not None:

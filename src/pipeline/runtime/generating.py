@@ -14,9 +14,13 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from pipeline.hlo.memory import compiled_memory
 from pipeline.program import meshes
-from pipeline.program.remesh import Unplaced, meshes_named
+from pipeline.program.compilation import UNTUNED
+from pipeline.program.dtypes import is_key
+from pipeline.program.remesh import meshes_named
+from pipeline.program.unshard import Unshard
 from pipeline.runtime import filling
-from pipeline.runtime.inputs import UNTUNED, Inputs, is_key, to_host
+from pipeline.runtime.inputs import Inputs
+from pipeline.runtime.outputs import to_host
 
 Compiling = Future[jax.stages.Compiled]
 
@@ -55,11 +59,12 @@ class Generator:
         return self._inputs.whole[device]
 
     def _compile(self, shardings: list[NamedSharding]) -> Compiling:
-        program = self._inputs.program
+        program = self._inputs.maker
+        assert program is not None
         with jax.set_mesh(cast(Mesh, shardings[0].mesh)):
             run = jax.extend.core.jaxpr_as_fun(program)
             if next(meshes_named(program), None) is not None:  # it places its arrays on one device
-                run = functools.partial(Unplaced().jaxpr, program, [])
+                run = functools.partial(Unshard().jaxpr, program, [])
             lowered = filling.lowered_with_random(jax.jit(lambda: list(run()), out_shardings=shardings).trace())
         return _COMPILERS.submit(lowered.compile, UNTUNED)
 
@@ -111,7 +116,10 @@ def packed(inputs: Inputs, device: jax.Device) -> bytes:
 
 
 def unpack(content: bytes, inputs: Inputs, device: jax.Device) -> None:
-    trees = jax.tree.structure(((), {})), jax.tree.structure([0] * len(inputs.program.out_avals))
+    trees = (
+        jax.tree.structure(((), {})),
+        jax.tree.structure([0] * (len(inputs.leaves) - len(inputs.host) - len(inputs.filled))),
+    )
     load = functools.partial(serialize_executable.deserialize_and_load, content, *trees, execution_devices=[device])
     inputs.whole[device] = _COMPILERS.submit(load)
 

@@ -3,17 +3,14 @@
 import time
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
 
-from pipeline.program import meshes
-from pipeline.runtime.executable import Executable
+from pipeline.program.dtypes import is_key
+from pipeline.runtime.executable import Arguments, Executable
 from pipeline.runtime.generating import Generator
-from pipeline.runtime.inputs import is_key
 
 
 @dataclass(frozen=True)
@@ -38,77 +35,75 @@ class InputCache:
     def keep_only(self, keys: Collection[Hashable] = ()) -> None:
         self._held = {key: held for key, held in self._held.items() if key in keys}
 
-    def prepare(self, program: Executable) -> None:
+    def prepare(self, executable: Executable) -> None:
         """Start to compile what makes the inputs. `making_bytes` waits for that."""
-        self._generator(program)
+        self._generator(executable)
 
-    def making_bytes(self, program: Executable) -> int:
+    def making_bytes(self, executable: Executable) -> int:
         """What a device needs while the inputs are made."""
-        return program.input_bytes + self._generator(program).temporary_bytes
+        return executable.input_bytes + self._generator(executable).temporary_bytes
 
-    def resident_bytes(self, program: Executable) -> dict[Hashable, int]:
+    def resident_bytes(self, executable: Executable) -> dict[Hashable, int]:
         """What stays on a device between a program's calls. Programs with equal keys share it."""
-        resident = {_held_key(program): program.input_bytes}
-        if program.copies_inputs:
-            resident[program] = program.unplaced_bytes or program.input_bytes
+        resident = {_held_key(executable): executable.input_bytes}
+        if executable.copies_inputs:
+            resident[executable] = executable.unplaced_bytes or executable.input_bytes
         return resident
 
-    def placed(self, program: Executable) -> list[jax.Array]:
+    def placed(self, executable: Executable) -> list[jax.Array]:
         """The inputs, laid out by the program's specs."""
-        key = _held_key(program)
+        key = _held_key(executable)
         if key not in self._held or any(array.is_deleted() for array in self._held[key].value):
-            generate = self._generator(program)
+            generate = self._generator(executable)
             start = time.perf_counter()
-            self._held[key] = _Held(generate(), time.perf_counter() - start, program.input_bytes)
-        return list(map(_relabelled, self._held[key].value, program.shardings))
+            self._held[key] = _Held(generate(), time.perf_counter() - start, executable.input_bytes)
+        return list(map(_relabelled, self._held[key].value, executable.shardings))
 
-    def arguments(self, program: Executable) -> tuple[Any, ...]:
+    def arguments(self, executable: Executable) -> Arguments:
         """The arguments that stay intact. `for_call` gives those that a call may use up."""
-        if program not in self._held:
-            placed = self.placed(program)
+        if executable not in self._held:
+            placed = self.placed(executable)
             start = time.perf_counter()
-            arguments = jax.block_until_ready(program.arguments(placed))
-            self._held[program] = _Held(
-                arguments, time.perf_counter() - start, self.resident_bytes(program).get(program, 0)
+            arguments = jax.block_until_ready(executable.arguments(placed))
+            self._held[executable] = _Held(
+                arguments, time.perf_counter() - start, self.resident_bytes(executable).get(executable, 0)
             )
-        held: tuple[Any, ...] = self._held[program].value
+        held: Arguments = self._held[executable].value
         return held
 
-    def placement_s(self, program: Executable) -> float:
-        return self._held[_held_key(program)].seconds + self._held[program].seconds
+    def placement_s(self, executable: Executable) -> float:
+        return self._held[_held_key(executable)].seconds + self._held[executable].seconds
 
-    def for_call(self, program: Executable, *, spare: bool = True) -> tuple[Any, ...]:
+    def for_call(self, executable: Executable, *, spare: bool = True) -> Arguments:
         """With donated inputs restored: from a copy if there is room to `spare`, else by making them anew."""
-        arguments = self.arguments(program)
-        if not program.strategy.donate:
+        arguments = self.arguments(executable)
+        if not executable.donates:
             return arguments
-        if not spare and not self._generator(program).cuts:  # views cannot be donated
+        if not spare and not self._generator(executable).cuts:  # views cannot be donated
             self._held.clear()
             return arguments
-        restored = [
-            jax.tree.map(_copy, argument) if position in program.strategy.donate else argument
-            for position, argument in enumerate(arguments)
-        ]
-        return tuple(jax.block_until_ready(restored))
+        return tuple(jax.block_until_ready(executable.with_copies(arguments)))
 
-    def _generator(self, program: Executable) -> Generator:
-        key = _layout_key(program)
+    def _generator(self, executable: Executable) -> Generator:
+        key = _layout_key(executable)
         if key not in self._generators:
-            mesh = meshes.build_mesh(program.mesh.shape, list(program.device_numbers))
-            shardings = [NamedSharding(mesh, spec) for spec in program.specs]
-            self._generators[key] = Generator(program.inputs, shardings, self.room_bytes // 4)
+            shardings = list(map(_on_auto_axes, executable.shardings))
+            self._generators[key] = Generator(executable.inputs, shardings, self.room_bytes // 4)
         return self._generators[key]
 
 
-def _layout_key(program: Executable) -> Hashable:
-    specs = (tuple(program.mesh.shape.items()), tuple(program.specs)) if program.mesh.size > 1 else None
-    return program.inputs, specs
+def _on_auto_axes(sharding: NamedSharding) -> NamedSharding:
+    mesh = cast(Mesh, sharding.mesh)
+    return sharding.update(mesh=Mesh(mesh.devices, mesh.axis_names)) if mesh.explicit_axes else sharding
 
 
-def _held_key(program: Executable) -> Hashable:
-    """Code that runs on the host can donate inputs unasked, so it shares them with no other."""
-    on_host = not program.strategy.jit or program.strategy.place is not None
-    return _layout_key(program), program if on_host else None
+def _layout_key(executable: Executable) -> Hashable:
+    sharded = executable.mesh.size > 1
+    return executable.inputs, *((s.memory_kind, sharded and (s.mesh.shape_tuple, s.spec)) for s in executable.shardings)
+
+
+def _held_key(executable: Executable) -> Hashable:
+    return _layout_key(executable), None if executable.shares_inputs else executable
 
 
 def _relabelled(array: jax.Array, sharding: NamedSharding) -> jax.Array:
@@ -121,12 +116,3 @@ def _relabelled(array: jax.Array, sharding: NamedSharding) -> jax.Array:
     # device_put refuses keys that span processes.
     blocks = [shard.data for shard in array.addressable_shards]
     return jax.make_array_from_single_device_arrays(array.shape, sharding, blocks)
-
-
-def _copy(leaf: Any) -> Any:
-    if not isinstance(leaf, jax.Array):
-        return np.copy(leaf) if isinstance(leaf, np.ndarray) else leaf
-    return _copy_on_devices(leaf)
-
-
-_copy_on_devices = jax.jit(jnp.copy)  # keeps the layout, and leaves an uncommitted array uncommitted

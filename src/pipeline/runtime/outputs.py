@@ -6,14 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from pipeline.runtime.inputs import to_host
+from pipeline.program.dtypes import DType, is_key
 
 Array = np.ndarray[Any, Any]
 Bounds = tuple[tuple[int, int], ...]  # start and stop on each axis
 
 
 @dataclass(frozen=True)
-class Block:
+class Shard:
     holder: str  # "device 3"
     bounds: Bounds
     data: Array
@@ -23,31 +23,32 @@ class Block:
 class Output:
     path: str
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: DType
     sharding: jax.sharding.Sharding | None
-    blocks: list[Block]
+    blocks: list[Shard]
 
 
-def named_leaves(result: Any) -> list[tuple[str, Any]]:
-    return [("output" + jax.tree_util.keystr(path), leaf) for path, leaf in jax.tree.leaves_with_path(result)]
+def to_host(array: Array | jax.Array) -> Array:
+    """A PRNG key comes back as its data, on further axes."""
+    return np.asarray(jax.random.key_data(array) if is_key(array.dtype) else array)
 
 
-def read_outputs(result: Any, device_numbers: dict[jax.Device, int]) -> list[Output]:
-    return [_read(path, leaf, device_numbers) for path, leaf in named_leaves(result)]
+def raw_bytes(array: Array) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
-def _read(path: str, leaf: Any, device_numbers: dict[jax.Device, int]) -> Output:
+def read_output(path: str, leaf: object, device_numbers: dict[jax.Device, int]) -> Output:
     if not isinstance(leaf, jax.Array):
         data = np.asarray(leaf)
         if data.dtype.kind in "OSUMm":
             raise TypeError(f"{path} is a {type(leaf).__name__}, not an array")
         dtype = jax.dtypes.canonicalize_dtype(data.dtype)  # NumPy widens what JAX without X64 keeps at 32 bits
         whole = tuple((0, length) for length in data.shape)
-        return Output(path, data.shape, dtype, None, [Block("the host", whole, data.astype(dtype, copy=False))])
+        return Output(path, data.shape, dtype, None, [Shard("the host", whole, data.astype(dtype, copy=False))])
     # Every shard: np.asarray(leaf) would read one copy of a replicated array, and another can be wrong. The index of
     # a PRNG key's shard also spans the axes of its data.
     blocks = [
-        Block(
+        Shard(
             f"device {device_numbers.get(shard.device, shard.device.id)}",
             tuple(part.indices(length)[:2] for part, length in zip(shard.index, leaf.shape, strict=False)),
             to_host(shard.data),

@@ -15,7 +15,7 @@ from pipeline.failures import PointError, describe_error
 from pipeline.results.folder import SweepFolder
 from pipeline.results.launches import START, STORAGE_EXIT, Launch, log_path
 from pipeline.worker.linked_group import RankLostError, assemble
-from pipeline.worker.steps import Steps, leave
+from pipeline.worker.watch import Watch, leave
 
 # So that a rank that waits for another can say which, before its own watchdog ends it.
 _WATCHDOG_MARGIN_S = 10
@@ -25,14 +25,15 @@ def main(sweep: Path, launch: Launch, job: str, rank: int, local_rank: int) -> N
     folder = SweepFolder(sweep)
     manifest, wanted = folder.manifest, set(launch.point_ids() or ())
     points = [point for point in manifest.points if point.id in wanted]
-    cluster, steps = manifest.config.cluster, Steps(launch, rank)
-    steps.watch(cluster.startup_timeout_s + _WATCHDOG_MARGIN_S)
+    cluster, watch = manifest.config.cluster, Watch(launch, rank)
+    watch.limit(cluster.startup_timeout_s + _WATCHDOG_MARGIN_S)
     try:
         # Imported here, under the watchdog, so that a broken installation is reported like any failure to start.
         gc.disable()
         from pipeline.program.offline import kernels_shared
         from pipeline.worker import startup
         from pipeline.worker.batch import BatchRunner
+        from pipeline.worker.running import Runner
 
         gc.freeze()  # JAX's own objects stay for good, and need not be searched for garbage
         gc.enable()
@@ -41,24 +42,24 @@ def main(sweep: Path, launch: Launch, job: str, rank: int, local_rank: int) -> N
             site = startup.start_for_plan(manifest, points, job)
         else:
             address = startup.own_address(points[0].nodes, cluster.interface)
-            steps.ranks = assemble(launch, rank, points[0].processes, address, cluster.startup_timeout_s)
-            site = startup.start_for_run(manifest, points[0], steps.ranks, local_rank, address, job)
+            watch.ranks = assemble(launch, rank, points[0].processes, address, cluster.startup_timeout_s)
+            site = startup.start_for_run(manifest, points[0], watch.ranks, local_rank, address, job)
     except Exception as error:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise
         traceback.print_exc()
         cause = PointError(f"{error}.") if isinstance(error, TimeoutError | ConnectionError) else error
-        steps.abandon(describe_error(cause, START, rank, several=True), secondary=isinstance(error, RankLostError))
+        watch.abandon(describe_error(cause, START, rank, several=True), secondary=isinstance(error, RankLostError))
 
     def log_of(rank: int) -> str:
         return str(log_path(launch.path.parent, job, rank).relative_to(folder.path))
 
     try:
         with kernels_shared() if manifest.planning else contextlib.nullcontext():
-            BatchRunner(folder, site, steps, log_of).run(points)
-        steps.ranks.barrier()
+            BatchRunner(folder, Runner(folder, site, watch, log_of, profiles=manifest.config.profile)).run(points)
+        watch.ranks.barrier()
     except RankLostError as error:
-        steps.abandon_waiting(error)
+        watch.abandon_waiting(error)
 
 
 def _end_with_shepherd(lifeline: int) -> None:

@@ -19,15 +19,15 @@ import jax
 from pipeline.failures import ContractError, raised
 from pipeline.frontends.workload.building import parameters_of, read_workload
 from pipeline.frontends.workload.contract import Strategy, Workload
+from pipeline.frontends.workload.making import Made, make, spec_name
 from pipeline.frontends.workload.source import FrozenSource
 from pipeline.program import meshes
 from pipeline.program.settings import settings_kept
 from pipeline.results.axes import Value
 from pipeline.results.files import read_json, write_json
 from pipeline.results.points import PER_SHARD_STRATEGIES, WorkloadInfo
-from pipeline.runtime.inputs import Inputs, spec_name
 from pipeline.wording import counted
-from pipeline.worker.steps import leave
+from pipeline.worker.watch import leave
 
 # Sizes up to this are taken to be harmless to build. For larger ones, the memory is extrapolated from small ones.
 _HARMLESS_SIZE = 256
@@ -50,7 +50,7 @@ def describe(
         module = source.load()
     jax.config.update("jax_enable_x64", x64)
     info = WorkloadInfo(path.stem, str(path), [], x64, None, None, *parameters_of(module))
-    workload, *others = builds = _builds(module, source, info, argument_sets)
+    workload, *others = builds = _builds(module, info, argument_sets)
     strategies = {name: strategy for build in builds for name, strategy in build.strategies.items()}
     for strategy in _with_own_specs(workload):
         meshes.check_spec_names(spec_name("in_specs", strategy), strategy.in_specs, list(strategy.mesh))
@@ -66,18 +66,18 @@ def describe(
         answer(info)
     smallest = min(sizes)
     harmless = smallest <= _HARMLESS_SIZE or (not others and info.host_bytes_at(smallest) < _HARMLESS_BYTES)
-    inputs = _inputs_or_none(workload, smallest if harmless else _HARMLESS_SIZE)
-    if inputs is not None:
+    made = _made_or_none(workload, smallest if harmless else _HARMLESS_SIZE)
+    if made is not None:
         for strategy in _with_own_specs(workload):
-            inputs.specs(strategy)
-        _check_arity(workload, len(inputs.tree(inputs.leaves)))
+            made.specs(strategy)
+        _check_arity(workload, len(made.shapes))
         workload.single.throughput(smallest)
         if workload.single.in_specs is None:
-            answer(dataclasses.replace(info, default_specs=_default_choice(workload, inputs)))
+            answer(dataclasses.replace(info, default_specs=_default_choice(workload, made)))
     source.unload()
 
 
-def _builds(module: ModuleType, source: FrozenSource, info: WorkloadInfo, sets: list[Arguments]) -> list[Workload]:
+def _builds(module: ModuleType, info: WorkloadInfo, sets: list[Arguments]) -> list[Workload]:
     """Variants may depend on the parameters. Values that `build` refuses fail their own points, unless all do."""
     taken = [{name: value for name, value in arguments.items() if info.takes(name)} for arguments in sets or [{}]]
     distinct = list({json.dumps(arguments, sort_keys=True): arguments for arguments in taken}.values())
@@ -85,7 +85,7 @@ def _builds(module: ModuleType, source: FrozenSource, info: WorkloadInfo, sets: 
     for arguments in distinct[:: math.ceil(len(distinct) / _MOST_BUILDS)]:
         try:
             with settings_kept() if builds else contextlib.nullcontext():
-                builds.append(read_workload(module, source.is_user_file, arguments))
+                builds.append(read_workload(module, arguments))
         except ContractError:
             raise
         except Exception as error:
@@ -99,9 +99,9 @@ def _with_own_specs(workload: Workload) -> list[Strategy]:
     return [workload.strategies["jit"], *workload.strategies.values()]  # `jit` first: its specs are the module's
 
 
-def _inputs_or_none(workload: Workload, size: int, *, alone: bool = False) -> Inputs | None:
+def _made_or_none(workload: Workload, size: int, *, alone: bool = False) -> Made | None:
     try:
-        return Inputs(workload, size, alone=alone)
+        return make(workload, size, alone=alone)
     except ContractError:
         raise
     except (Exception, SystemExit):  # other sizes may work; if not, their points fail with the traceback
@@ -113,11 +113,11 @@ def _host_bytes_law(workload: Workload) -> list[float] | None:
     for sizes in _PROBE_SIZES:
         measured = []
         for size in sizes:
-            if (inputs := _inputs_or_none(workload, size, alone=True)) is None:
+            if (made := _made_or_none(workload, size, alone=True)) is None:
                 break
-            if inputs.host_bytes == 0:
+            if made.inputs.host_bytes == 0:
                 return None
-            measured.append(inputs.host_bytes)
+            measured.append(made.inputs.host_bytes)
         else:
             small, middle, large = measured
             if not small < middle < large:
@@ -151,13 +151,15 @@ def _refusal(function: Callable[..., Any], arguments: int) -> str | None:
     return None
 
 
-def _default_choice(workload: Workload, inputs: Inputs) -> str:
-    specs = inputs.specs(workload.strategies["jit"])
-    split = [f"{path} on axis {len(spec) - 1}" for path, spec in zip(inputs.paths, specs, strict=True) if len(spec)]
+def _default_choice(workload: Workload, made: Made) -> str:
+    specs = made.specs(workload.strategies["jit"])
+    split = [
+        f"{path} on axis {len(spec) - 1}" for path, spec in zip(made.inputs.paths, specs, strict=True) if len(spec)
+    ]
     if not split:
         return "no input has an axis that grows with `size`, so all are replicated and nothing is split"
     shown = ", ".join(split[:6]) + (f" and {len(split) - 6} more" if len(split) > 6 else "")
-    whole = [path for path, spec in zip(inputs.paths, specs, strict=True) if not len(spec)]
+    whole = [path for path, spec in zip(made.inputs.paths, specs, strict=True) if not len(spec)]
     rest = ", ".join(whole) if len(whole) <= 6 else "the rest"
     return f"splitting {shown}" + (f"; replicating {rest}" if whole else "")
 

@@ -19,18 +19,19 @@ from pathlib import Path
 
 import jax
 
+from pipeline.engine.measurement import ended
 from pipeline.failures import describe_error
 from pipeline.frontends.workload.building import read_workload
 from pipeline.frontends.workload.source import FrozenSource
+from pipeline.frontends.workload.tasks import SizedWorkload
 from pipeline.layouts.searching import Search
-from pipeline.layouts.trials import Planned, Trials, plan
+from pipeline.layouts.trials import Planned, Trials, Written, planned
 from pipeline.layouts.writing import layouts_text
-from pipeline.numerics.problem import Problem
 from pipeline.results.files import read_json, write_atomically
 from pipeline.results.folder import SweepFolder
 from pipeline.results.points import Point
 from pipeline.results.searches import Request, found_point
-from pipeline.runtime.input_cache import InputCache
+from pipeline.runtime.context import Context
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.worker import startup
 
@@ -48,15 +49,15 @@ class _Cell:
 
     def run(self) -> None:
         try:
-            problem = self._problem()
-            trials = Trials(problem, self._point, self._devices)
+            sized = self._sized()
+            trials = Trials(self._point, sized.context, self._written(sized), self._devices)
         except Exception as error:
             self._fail(error)
             return
         own = [point for point in self._folder.manifest.points if point.id in self._request["own"]]
         with trials.for_target():
             beside = ThreadPoolExecutor(1, "own")
-            planning = [beside.submit(self._plan_own, problem, point) for point in own]
+            planning = [beside.submit(self._plan_own, sized, point) for point in own]
             self._search = Search(
                 trials,
                 self._folder.manifest.config.search.keep,
@@ -77,27 +78,41 @@ class _Cell:
     def _save(self) -> None:
         if self._search is None or not (best := self._search.best):
             return
-        planned = best[0].record["status"] == "planned"
-        if planned:
+        is_planned = best[0].record["status"] == "planned"
+        if is_planned:
             text = layouts_text(best, self._point, self._info, self._folder.manifest.config.target.name)
             write_atomically(self._folder.path / self._request["file"], text)
         for rank, found in enumerate(best, 1):
-            record = found.recorded(rank, self._search.notes, self._request["file"] if planned else None)
+            record = found.recorded(rank, self._search.notes, self._request["file"] if is_planned else None)
             self._write(Planned(record, found.planned.program_text))
 
     def _tell(self, news: str) -> None:
         self._save()
         self._send("news", news)
 
-    def _problem(self) -> Problem:
+    def _sized(self) -> SizedWorkload:
         manifest, point = self._folder.manifest, self._point
         may_grow = manifest.config.device_memory or manifest.config.target.limit_bytes
         most = min(point.devices * _MOST_GROWTH, _MOST_VIRTUAL_DEVICES) if may_grow else point.devices
         site = startup.start_for_plan(manifest, [replace(point, devices=most)], "search")
         jax.config.update("jax_enable_x64", self._info.x64)
         source = FrozenSource(Path(self._info.path), self._folder.source / point.workload)
-        workload = read_workload(source.load(), source.is_user_file, point.arguments, site.devices[0])
-        return Problem(workload, self._info, point.size, site, ProcessGroup(), InputCache(site.room_bytes()))
+        workload = read_workload(source.load(), point.arguments, site.devices[0])
+        assert point.size is not None
+        return SizedWorkload(workload, self._info, point.size, Context(site, ProcessGroup(), source.is_user_file))
+
+    def _written(self, sized: SizedWorkload) -> Written:
+        workload, made, asked = sized.workload, sized.made, self._point.asked_mesh
+        own = workload.strategies["jit"]
+        return Written(
+            own.fn,
+            lambda devices: workload.strategy_on("jit", asked, devices).fn,
+            own.mesh | asked,
+            own.donate,
+            made.inputs,
+            made.in_tree,
+            sized.describe(own),
+        )
 
     def _devices(self, count: int) -> list[jax.Device]:
         point = replace(self._point, devices=count, nodes=-(-count * self._point.nodes // self._point.devices))
@@ -106,24 +121,21 @@ class _Cell:
             raise ValueError(f"there are only {len(devices)} devices")
         return devices
 
-    def _plan_own(self, problem: Problem, point: Point) -> None:
+    def _plan_own(self, sized: SizedWorkload, point: Point) -> None:
         if self._folder.read_record(point.id) is None:
-            self._write(plan(problem, point, self._devices(point.devices)))
+            self._write(planned(sized.task(point, self._devices(point.devices))))
 
-    def _write(self, planned: Planned) -> None:
-        if planned.program_text:
-            self._folder.write_program(planned.record["id"], planned.program_text)
-        self._folder.write_record(planned.record)
+    def _write(self, result: Planned) -> None:
+        if result.program_text:
+            self._folder.write_program(result.record["id"], result.program_text)
+        self._folder.write_record(result.record)
 
     def _fail(self, error: Exception) -> None:
         """The function cannot be traced, so it has no layout: its own points end alike."""
         failure = describe_error(error, "tracing", 0)
         own = [point for point in self._folder.manifest.points if point.id in self._request["own"]]
         for point in (found_point(self._point, 1), *own):
-            record = point.record(failure.status, self._folder.manifest.platform, failure.reason)
-            if failure.status == "failed":
-                record["failure"] = {"stage": failure.stage, "rank": 0, "log": None, "traceback": failure.traceback}
-            self._folder.write_record(record)
+            self._folder.write_record(ended(point.record("pending", self._folder.manifest.platform), failure))
 
     @property
     def _left_s(self) -> float | None:

@@ -16,9 +16,9 @@ from pipeline.results.records import Edit, Record, Remedy, fits
 from pipeline.runtime.executable import Executable
 
 
-def advise(reading: Reading, record: Record) -> None:
-    trials, definitions = Trials(reading, record), Definitions(reading.program, reading.is_user_file)
-    remedies = record["remedies"] = []
+def advise(reading: Reading, record: Record) -> list[Remedy]:
+    trials, definitions = Trials(reading, record), Definitions(reading.executable, reading.is_user_file)
+    remedies = []
     try:
         for code, source, changes in _proposals(reading, record, definitions):
             is_wanted = not is_expected(code, source, record["expected"])
@@ -26,12 +26,14 @@ def advise(reading: Reading, record: Record) -> None:
             remedies.append(remedy or _remedy(code, source, None, []))
     except Exception:  # the point's results stand, and its findings have general advice
         logging.getLogger(__name__).exception("Could not work out a remedy.")
+    return remedies
 
 
-def advise_on_recompiles(program: Executable, record: Record) -> None:
+def advise_on_recompiles(executable: Executable, record: Record) -> list[Remedy] | None:
     """A function that is driven from the host has no compiled program to read."""
-    if record["recompiles"] and not program.strategy.jit and (edit := rewrites.jitted(program)):
-        record["remedies"] = [_remedy("recompiles", record["recompiles"][0] or record["source"], "jit", [edit])]
+    if record["recompiles"] and not executable.is_compiled and (edit := rewrites.jitted(executable)):
+        return [_remedy("recompiles", record["recompiles"][0] or record["source"], "jit", [edit])]
+    return None
 
 
 def _remedy(code: str, source: str | None, change: str | None, edits: list[Edit]) -> Remedy:

@@ -16,11 +16,11 @@ from pipeline.findings.reading import Reading
 from pipeline.hlo.purposes import Purpose
 from pipeline.hlo.signature import Layout, layout_of
 from pipeline.program.equations import CONSTRAINTS, Equation, shape_of
-from pipeline.program.replay import Replay, Value, bind
+from pipeline.program.replay import Replay, bind
 from pipeline.results.records import Edit
 
 _FUNCTIONS = ("with_sharding_constraint", "reshard")
-_FUNCTION_OF: dict[str, Callable[..., Value]] = {
+_FUNCTION_OF: dict[str, Callable[..., jax.Array]] = {
     "sharding_constraint": jax.lax.with_sharding_constraint,
     "reshard": jax.sharding.reshard,
 }
@@ -28,10 +28,10 @@ _MOST_LAYOUTS = 2000  # on the way from one to another
 
 
 class _Rewriting(Replay):
-    def __init__(self, rewrite: Callable[[core.JaxprEqn, list[Value]], Value | None]) -> None:
+    def __init__(self, rewrite: Callable[[core.JaxprEqn, list[jax.Array]], jax.Array | None]) -> None:
         self._rewrite = rewrite
 
-    def primitive(self, eqn: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
+    def primitive(self, eqn: core.JaxprEqn, inputs: list[jax.Array]) -> list[jax.Array]:
         result = self._rewrite(eqn, inputs)
         return bind(eqn, inputs) if result is None else [result]
 
@@ -49,13 +49,17 @@ def for_gather(reading: Reading, purpose: Purpose, use: str | None) -> Iterator[
 
 
 def _replayed(
-    reading: Reading, kind: str, edit: Edit, at: Equation | None, rewrite: Callable[[core.JaxprEqn, list[Value]], Value]
+    reading: Reading,
+    kind: str,
+    edit: Edit,
+    at: Equation | None,
+    rewrite: Callable[[core.JaxprEqn, list[jax.Array]], jax.Array | None],
 ) -> Change:
-    def rewritten(eqn: core.JaxprEqn, inputs: list[Value]) -> Value | None:
+    def rewritten(eqn: core.JaxprEqn, inputs: list[jax.Array]) -> jax.Array | None:
         is_meant = at is None or (eqn.primitive.name == at.name and reading.equations.span_of(eqn) == at.span)
         return rewrite(eqn, inputs) if is_meant else None
 
-    return Change(kind, [edit], {"fn": _Rewriting(rewritten).function(reading.program.strategy.fn)})
+    return Change(kind, [edit], _Rewriting(rewritten).apply)
 
 
 def _in_stages(reading: Reading, purpose: Purpose, constraint: Equation) -> Iterator[Change]:
@@ -76,7 +80,7 @@ def _in_stages(reading: Reading, purpose: Purpose, constraint: Equation) -> Iter
         text = f"{function}({text}, {sharding})"
     edit = Edit(source=constraint.source, old=None, new=f"x = {text}")
 
-    def in_stages(eqn: core.JaxprEqn, inputs: list[Value]) -> Value:
+    def in_stages(eqn: core.JaxprEqn, inputs: list[jax.Array]) -> jax.Array:
         constrain = _FUNCTION_OF[constraint.name]
         array, specs = inputs[0], [*stages, as_spec(goal)]
         for spec in reversed(specs) if "transpose" in str(eqn.source_info.name_stack) else specs:
@@ -117,10 +121,13 @@ def _pinned(reading: Reading, purpose: Purpose) -> Iterator[Change]:
     for rows, axes in sorted(batches, reverse=True)[:2]:
         spec = as_spec((axes,))
 
-        def pinned(eqn: core.JaxprEqn, inputs: list[Value], rows: int = rows, spec: jax.P = spec) -> Value | None:
+        def pinned(
+            eqn: core.JaxprEqn, inputs: list[jax.Array], rows: int = rows, spec: jax.P = spec
+        ) -> jax.Array | None:
             if eqn.primitive.name != "dot_general" or shape_of(eqn.outvars[0])[:1] != (rows,):
                 return None
-            return jax.lax.with_sharding_constraint(bind(eqn, inputs)[0], spec)
+            constrained: jax.Array = jax.lax.with_sharding_constraint(bind(eqn, inputs)[0], spec)
+            return constrained
 
         edit = Edit(source=None, old=None, new=f"x = jax.lax.with_sharding_constraint(x, {spelt(spec)})")
         yield _replayed(reading, "pin", edit, None, pinned)

@@ -13,8 +13,8 @@ from pipeline.findings.fixes.trials import Change
 from pipeline.findings.reading import Reading
 from pipeline.hlo.flow import LINEAR, reached
 from pipeline.hlo.purposes import Purpose
+from pipeline.program.bodies import equations
 from pipeline.program.equations import Equation
-from pipeline.program.replay import equations
 from pipeline.results.records import Edit, Record
 
 
@@ -44,10 +44,10 @@ def _with_checkpoint(scan: Equation, kind: str) -> Iterator[Change]:
 
 def per_shard(reading: Reading, definitions: Definitions) -> Iterator[Change]:
     """The whole function under `shard_map`, where each device's program is already that but for the loop's exchange."""
-    program, flow = reading.program, reading.purposes.flow
+    executable, flow = reading.executable, reading.purposes.flow
     found = [purpose for _, purpose in reading.collectives]
     uses = {purpose.use if purpose else None for purpose in found}
-    name = getattr(program.strategy.fn, "__name__", "")
+    name = executable.definition.name
     is_local = not any(value.opcode == "partition-id" for value in flow.values)
     if len(uses) > 1 or not is_local or not name.isidentifier() or reading.equations.named("sharding_constraint"):
         return
@@ -70,24 +70,28 @@ def per_shard(reading: Reading, definitions: Definitions) -> Iterator[Change]:
         body = f"lambda *parts, own={name}: jax.lax.{'pmean' if scales else 'psum'}(own(*parts), {spelt_axes(*axes)})"
     elif scales:
         return
-    options = f"in_specs={definitions.inputs(program.specs, standalone=True)}, out_specs={definitions.outputs(specs)}"
+    options = (
+        f"in_specs={definitions.inputs(executable.specs, standalone=True)}, out_specs={definitions.outputs(specs)}"
+    )
     new = f"{name} = jax.shard_map({body}, {options}, check_vma=False)"
     yield Change("loop_per_shard", [Edit(source=None, old=None, new=new)])
 
 
 def _scales(reading: Reading) -> list[float] | None:
     """The factors by which the function's constants change when it is given one shard; None if more changes."""
-    program = reading.program
+    executable, function = reading.executable, reading.executable.definition.function
+    if function is None or executable.compiled_jaxpr is None:
+        return None
     shards = [
         jax.ShapeDtypeStruct(sharding.shard_shape(leaf.shape), leaf.dtype, weak_type=leaf.weak_type)
-        for leaf, sharding in zip(program.inputs.leaves, program.shardings, strict=True)
+        for leaf, sharding in zip(executable.inputs.leaves, executable.shardings, strict=True)
     ]
     try:
-        with program.in_mesh():
-            local = _constants(jax.make_jaxpr(lambda *parts: program.strategy.fn(*parts))(*program.inputs.tree(shards)))
+        with executable.in_mesh():
+            local = _constants(jax.make_jaxpr(lambda *parts: function(parts))(*shards))
     except Exception:  # it is written for the whole arrays' shapes
         return None
-    whole = _constants(program.traced.jaxpr) if program.traced else []
+    whole = _constants(executable.compiled_jaxpr)
     if len(local) != len(whole) or reading.equations.named("random_bits"):
         return None
     return [a / b if b else math.inf for a, b in zip(local, whole, strict=True) if a != b]

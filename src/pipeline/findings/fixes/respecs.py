@@ -3,7 +3,7 @@
 import collections
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from dataclasses import replace
 
 import jax
 
@@ -13,7 +13,8 @@ from pipeline.findings.fixes.trials import Change
 from pipeline.findings.reading import Reading
 from pipeline.hlo.purposes import Purpose
 from pipeline.hlo.signature import Layout
-from pipeline.program import meshes
+from pipeline.program.program import Program
+from pipeline.program.remesh import remesh
 from pipeline.results.records import ArrayInfo, Record
 
 _MOST_AXES_TRIED = 2
@@ -25,12 +26,12 @@ class Respecs:
 
     def __init__(self, reading: Reading, record: Record, definitions: Definitions) -> None:
         self._reading, self._record, self.definitions = reading, record, definitions
-        self._program, self._mesh = reading.program, reading.mesh_shape
+        self._executable, self._mesh = reading.executable, reading.mesh_shape
         self._inputs, self._outputs = record["inputs"] or [], record["outputs"] or []
 
     def like_weights(self, pairs: list[tuple[ArrayInfo, ArrayInfo]]) -> Iterator[Change]:
         position = {leaf["path"]: number for number, leaf in enumerate(self._inputs)}
-        inputs = {position[state["path"]]: self._program.specs[position[twin["path"]]] for state, twin in pairs}
+        inputs = {position[state["path"]]: self._executable.specs[position[twin["path"]]] for state, twin in pairs}
         yield self._change("like_weights", inputs, self._following(inputs))
 
     def split_outputs(self, whole: list[ArrayInfo]) -> Iterator[Change]:
@@ -58,7 +59,7 @@ class Respecs:
             yield self._change("whole", {n: as_spec(_without(a.layout, across)) for n, a in origins.items()}, {})
 
     def for_donation(self, unused: list[ArrayInfo]) -> Iterator[Change]:
-        specs = {self._inputs.index(leaf): self._program.specs[self._inputs.index(leaf)] for leaf in unused}
+        specs = {self._inputs.index(leaf): self._executable.specs[self._inputs.index(leaf)] for leaf in unused}
         if any(memory.successor(leaf, self._record) for leaf in unused):
             yield self._change("split_outputs", {}, {n: specs[i] for i, n in self._successors().items() if i in specs})
 
@@ -74,9 +75,10 @@ class Respecs:
         shapes = (str(list(arguments[n].shard_shape)).replace(" ", "") for n in split)
         if largest["what"] == "temporary" and not any(shape in largest["name"] for shape in shapes):
             return  # no gradient of whole weights, so nothing that follows an input's spec
-        owners = [n for n, tree in enumerate(self._program.inputs.tree(arguments)) for _ in jax.tree.leaves(tree)]
+        owners = self._executable.program.argument_positions
+        donated = {owner for owner, argument in zip(owners, arguments, strict=True) if argument.donated}
         undonated = [n for n in self._successors() if arguments[n].shard_bytes >= least and not arguments[n].donated]
-        donate = tuple(sorted({*self._program.strategy.donate, *(owners[n] for n in undonated)})) if undonated else None
+        donate = tuple(sorted({*donated, *(owners[n] for n in undonated)})) if undonated else None
         named = {n: spec for n, spec in split.items() if self._inputs[n]["path"].startswith(largest["name"])}
         shares = {n: self._ways(sum(arguments[n].layout, ())) / self._ways(sum(finer[n], ())) for n in named}
         if named and sum(arguments[n].shard_bytes * (1 - share) for n, share in shares.items()) >= excess:
@@ -89,25 +91,30 @@ class Respecs:
     def _change(
         self, kind: str, inputs: Mapping[int, Spec], outputs: Mapping[int, Spec], donate: tuple[int, ...] | None = None
     ) -> Change:
-        edits, changed, definitions = [], dict[str, Any](), self.definitions
-        in_specs = [inputs.get(n, spec) for n, spec in enumerate(self._program.specs)] if inputs else None
-        if in_specs:
-            changed["in_specs"] = self._program.inputs.tree(in_specs)
+        edits, definitions = [], self.definitions
+        in_specs = [inputs.get(n, spec) for n, spec in enumerate(self._executable.specs)]
+        out_specs = [outputs.get(n, spec) for n, spec in enumerate(self._given_out_specs())]
+        if inputs:
             edits.append(definitions.setting("in_specs", definitions.inputs(in_specs)))
         if outputs:
-            out_specs = [outputs.get(n, spec) for n, spec in enumerate(self._given_out_specs())]
-            changed["out_specs"] = jax.tree.unflatten(jax.tree.structure(self._reading.compiled.out_info), out_specs)
-            edits.append(definitions.setting("out_specs", definitions.outputs(out_specs, in_specs)))
+            edits.append(definitions.setting("out_specs", definitions.outputs(out_specs, in_specs if inputs else None)))
         if donate:
-            changed["donate"] = donate
             edits.append(definitions.setting("donate", str(donate)))
-        return Change(kind, edits, changed)
+
+        def apply(program: Program) -> Program:
+            taken = [
+                replace(leaf.with_spec(program.mesh, spec), donated=leaf.donated or owner in (donate or ()))
+                for leaf, spec, owner in zip(program.inputs, in_specs, program.argument_positions, strict=True)
+            ]
+            given = [leaf.with_spec(program.mesh, spec) for leaf, spec in zip(program.outputs, out_specs, strict=True)]
+            changed = replace(program, inputs=tuple(taken), outputs=tuple(given))
+            # On Explicit axes a spec is a part of each type, and of the types that follow from it.
+            return remesh(changed, program.mesh) if inputs and program.mesh.explicit_axes else changed
+
+        return Change(kind, edits, apply)
 
     def _given_out_specs(self) -> list[Spec]:
-        structure: Any
-        specs, structure = jax.tree.flatten(self._program.strategy.out_specs, is_leaf=meshes.is_spec)
-        subtrees = structure.flatten_up_to(self._reading.compiled.out_info)
-        return [spec for spec, subtree in zip(specs, subtrees, strict=True) for _ in jax.tree.leaves(subtree)]
+        return [leaf.spec for leaf in self._executable.program.outputs]
 
     def _following(self, inputs: Mapping[int, Spec]) -> dict[int, Spec]:
         """Outputs whose specs are given go with the inputs that they succeed."""

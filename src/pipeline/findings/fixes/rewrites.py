@@ -3,8 +3,6 @@
 import ast
 from collections.abc import Iterator
 
-import jax
-
 from pipeline.findings.fixes.calls import call_of, replacing
 from pipeline.findings.fixes.operands import layout_before
 from pipeline.findings.fixes.spelling import as_spec, spelt
@@ -181,12 +179,11 @@ def cast(maker: Equation | None, dtype: str) -> Iterator[Change]:
         yield Change("cast", [replacing(maker, node, f"({ast.unparse(node)}).astype(jnp.{dtype})")])
 
 
-def jitted(program: Executable) -> Edit | None:
+def jitted(executable: Executable) -> Edit | None:
     """If the function can be traced."""
-    name = getattr(program.strategy.fn, "__name__", "")
+    name = executable.definition.name
     try:
-        with program.in_mesh():
-            jax.eval_shape(lambda *inputs: program.strategy.fn(*inputs), *program.abstract_arguments())
+        executable.program  # noqa: B018
     except Exception:  # it needs values, which is why it is driven from the host
         return None
     return Edit(source=None, old=None, new=f"{name} = jax.jit({name})") if name.isidentifier() else None

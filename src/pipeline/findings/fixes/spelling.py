@@ -1,7 +1,6 @@
 """Specs, and trees of them, as the code that the user would write."""
 
 import ast
-import inspect
 import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +14,6 @@ import jax
 from pipeline.hlo.signature import Layout
 from pipeline.program import meshes
 from pipeline.program.equations import syntax
-from pipeline.results.points import PER_SHARD_STRATEGIES, STANDARD_STRATEGIES
 from pipeline.results.records import Edit
 from pipeline.runtime.executable import Executable
 
@@ -56,26 +54,24 @@ class _Known:
 class Definitions:
     """Where a strategy's specs are defined: in a module's constants, a variant or `build`, or a call of the library."""
 
-    def __init__(self, program: Executable, is_user_file: Callable[[str], bool]) -> None:
-        self._program, self._is_user_file = program, is_user_file
+    def __init__(self, executable: Executable, is_user_file: Callable[[str], bool]) -> None:
+        self._executable, self._is_user_file = executable, is_user_file
+        self._variant = executable.definition.variant
 
     @cached_property
     def _file(self) -> str | None:
-        strategy = self._program.strategy
-        functions = [inspect.unwrap(getattr(f, "func", f)) for f in (strategy.make_inputs, strategy.fn) if f]
-        files: list[str] = [f.__code__.co_filename for f in functions if hasattr(f, "__code__")]
+        files = self._executable.definition.files
         if not files or not self._is_user_file(files[0]):
             return None
         return next((file for file in files if self._is_user_file(file) and _line(file, "in_specs", None)), files[0])
 
     @property
-    def _variant(self) -> str | None:
-        name = self._program.strategy.name
-        return None if name in (*STANDARD_STRATEGIES, *PER_SHARD_STRATEGIES) else name
+    def _in_constants(self) -> bool:
+        return bool(self._file) and self._executable.definition.in_constants
 
     @property
-    def _in_constants(self) -> bool:
-        return bool(self._file) and not self._variant and not self._program.strategy.knows_mesh
+    def _arguments(self) -> tuple[Any, ...]:
+        return tuple(self._executable.program.in_tree.unflatten(self._executable.inputs.leaves))
 
     def line_of(self, key: str) -> str | None:
         line = self._file and _line(self._file, key, None if self._in_constants else self._variant or "")
@@ -86,34 +82,33 @@ class Definitions:
         return Edit(source=None, old=None, new=form or f"{key}={value}")
 
     def inputs(self, specs: Sequence[Spec], *, standalone: bool = False) -> str:
-        program = self._program
-        arguments = program.inputs.tree(program.inputs.leaves)
-        given = program.strategy.in_specs if self._in_constants and not standalone else None
+        inputs, arguments = self._executable.inputs, self._arguments
+        given = self._executable.definition.in_specs if self._in_constants and not standalone else None
         known = list(_named(given, arguments, "IN_SPECS")) if isinstance(given, tuple | list) else []
         parts, start = [], 0
         for position, argument in enumerate(arguments):
             count = len(jax.tree.leaves(argument))
             name = f"inputs[{position}]"
             if self._file:
-                name = f"jax.eval_shape(lambda: make_inputs({program.inputs.size}))[{position}]"
+                name = f"jax.eval_shape(lambda: make_inputs({inputs.size}))[{position}]"
             elif count:
-                name = program.inputs.paths[start].partition("[")[0].partition(".")[0].replace("inputs", name)
+                name = inputs.paths[start].partition("[")[0].partition(".")[0].replace("inputs", name)
             parts.append(_tree(argument, [spelt(spec) for spec in specs[start : start + count]], name, known))
             start += count
         return _tuple(parts)
 
     def outputs(self, specs: Sequence[Spec], in_specs: Sequence[Spec] | None = None) -> str:
         """With `in_specs`, as they are about to be defined, it may refer to them."""
-        program = self._program
-        assert program.compiled is not None
+        inputs, program = self._executable.inputs, self._executable.program
         known = []
         if in_specs and self._in_constants:
-            arguments = program.inputs.tree(program.inputs.leaves)
-            for position, tree in enumerate(program.inputs.tree([spelt(spec) for spec in in_specs])):
+            arguments = self._arguments
+            for position, tree in enumerate(program.in_tree.unflatten([spelt(spec) for spec in in_specs])):
                 structure = jax.tree.structure(arguments[position])
                 known.append(_Known(structure, jax.tree.leaves(tree), f"IN_SPECS[{position}]"))
-        call = f"lambda: fn(*make_inputs({program.inputs.size}))" if self._file else "fn, *inputs"
-        return _tree(program.compiled.out_info, list(map(spelt, specs)), f"jax.eval_shape({call})", known)
+        call = f"lambda: fn(*make_inputs({inputs.size}))" if self._file else "fn, *inputs"
+        results = program.out_tree.unflatten([leaf.type for leaf in program.outputs])
+        return _tree(results, list(map(spelt, specs)), f"jax.eval_shape({call})", known)
 
 
 def _line(file: str, key: str, variant: str | None) -> int | None:

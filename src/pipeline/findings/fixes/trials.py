@@ -2,12 +2,12 @@
 
 import dataclasses
 import warnings
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable
 
 from pipeline.findings import costs
-from pipeline.findings.reading import Reading, note_sizes
-from pipeline.program.offline import compiled_for_target
+from pipeline.findings.reading import Reading
+from pipeline.program.compilation import UNTUNED
+from pipeline.program.program import Program
 from pipeline.results.records import Edit, Record, Remedy, fits, sent_bytes
 from pipeline.runtime.executable import Executable
 
@@ -20,7 +20,7 @@ _LESS_MEMORY = 0.9
 class Change:
     kind: str
     edits: list[Edit]
-    strategy: Mapping[str, Any] | None = None  # the fields that it changes, if it is one to compile
+    apply: Callable[[Program], Program] | None = None  # if it is one to compile
 
 
 class Trials:
@@ -35,11 +35,11 @@ class Trials:
             remedy = Remedy(
                 code=code, source=source, change=change.kind, edits=change.edits, sent_bytes=None, per_device_bytes=None
             )
-            if change.strategy is None:
+            if change.apply is None:
                 return remedy
             key = str(change.edits)
             if key not in self._outcomes and len(self._outcomes) < _MOST_COMPILES:
-                self._outcomes[key] = self._compiled(change.strategy)
+                self._outcomes[key] = self._compiled(change.apply)
             if (after := self._outcomes.get(key)) and self._works(code, source, after):
                 remedy["sent_bytes"], remedy["per_device_bytes"] = sent_bytes(after), _memory(after)
                 if code != "wont_fit" or fits(after):
@@ -61,28 +61,22 @@ class Trials:
         sends_less = (sent_bytes(after) or 0) < (sent_bytes(before) or 1)
         return gone and _memory(after) <= _memory(before) * (_MORE_MEMORY if sends_less else _LESS_MEMORY)
 
-    def _compiled(self, changed: Mapping[str, Any]) -> Record | None:
-        program = self._reading.program
-        if (
-            type(program) is not Executable
-            or program.strategy.place is not None
-            or program.strategy.name == "shard_map"
-        ):
-            return None  # specs are part of the meaning of a function that is written for one shard
+    def _compiled(self, change: Callable[[Program], Program]) -> Record | None:
+        original = self._reading.executable
+        if not original.definition.specs_are_free:
+            return None
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # they would be about a program that is not the user's
-                trial = Executable(dataclasses.replace(program.strategy, **changed), program.inputs, program.devices)
-                lowered, on_cpu = trial.lower(trial.abstract_arguments()), program.devices[0].platform == "cpu"
-                # Autotuning would wait for the other ranks, which do not compile this.
-                compiled = trial.compiled = lowered.compile() if on_cpu else compiled_for_target(lowered)
+                with original.in_mesh():
+                    changed = Executable.of(change(original.sharded_program), original.inputs, original.mesh)
+                changed.options = UNTUNED  # autotuning would wait for the other ranks, which do not compile this
+                changed.compile()
         except Exception:  # the change is of our choosing, and the function need not accept it
             return None
-        after = self._record.copy()
-        after["memory"], after["inputs"], after["remedies"] = after["memory"].copy(), trial.describe_inputs(), None
-        note_sizes(trial, compiled, after)
-        Reading(trial, compiled, compiled.as_text() or "", self._reading.is_user_file).note(after)
-        return after
+        assert changed.compiled is not None
+        reading = Reading(changed, changed.compiled, changed.compiled.as_text() or "", self._reading.is_user_file)
+        return reading.compilation().added_to(self._record)
 
 
 def _memory(record: Record) -> int:

@@ -10,31 +10,29 @@ import jax
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
-from pipeline import host_memory, private_jax, provenance
+from pipeline import host_memory, provenance
 from pipeline.analysis.bandwidth import bandwidth
-from pipeline.engine.measurement import Measurement, Step
+from pipeline.engine import stages
+from pipeline.engine.measurement import Measurement, Stage, run_stages
 from pipeline.errors import UsageError
-from pipeline.failures import ContractError, NotApplicableError, PointError, describe_error
+from pipeline.failures import ContractError, NotApplicableError, PointEndedError, PointError, describe_error
 from pipeline.findings import diagnose
-from pipeline.frontends.library.adapting import Adapted, Options, adapt
 from pipeline.frontends.library.peers import together
 from pipeline.frontends.library.placement import MeshLike, WantedMesh, wanted_mesh
 from pipeline.frontends.library.result import Result
-from pipeline.frontends.library.subject import Subject, struct
-from pipeline.numerics.problem import Problem
+from pipeline.frontends.library.subject import Subject
+from pipeline.frontends.library.tasks import Options, task_for
+from pipeline.ownership import UsersFiles
+from pipeline.program.dtypes import is_key
 from pipeline.program.offline import target_devices
 from pipeline.program.settings import settings_kept
-from pipeline.results.points import Point, WorkloadInfo
 from pipeline.results.records import Record
+from pipeline.runtime.context import Context
 from pipeline.runtime.environment import DeviceEnvironment, environment
-from pipeline.runtime.input_cache import InputCache
-from pipeline.runtime.inputs import is_key
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.targets import Target, builtin_target
 from pipeline.wording import counted
 
-_SAMPLES = 3  # enough for an order of magnitude; a sweep measures
-_TIMEOUT_S = 600.0  # only the search for a wrong line is held to it
 _NOTHING_SPLIT = (
     "Nothing in it is split over the devices, so it could be compared only with itself. "
     "Give sharded arrays, in_specs= or reference=."
@@ -62,12 +60,21 @@ def check(
         wanted = wanted_mesh(subject, mesh, context, (in_specs, out_specs))
         devices = _devices_at_hand(wanted, stated=mesh is not None)
         options = Options(in_specs, out_specs, donate, expected, reference, tolerance)
-        adapted = adapt(subject, list(map(_whole, subject.leaves)), wanted.on(devices), wanted.own, options)
-        measurement = _measurement(subject, adapted, _site_at_hand(devices, ranks), ranks)
-        record = _taken(measurement, [*measurement.steps_to_check(), ("timing", measurement.time_alone)], ranks)
+        files, inputs = UsersFiles(), subject.inputs(map(_whole, subject.leaves))
+        task = task_for(
+            subject,
+            inputs,
+            wanted.on(devices),
+            wanted.own,
+            options,
+            Context(_site_at_hand(devices, ranks), ranks, files),
+        )
+        record = run_stages(
+            Measurement(task), [*stages.to_check(task), Stage("timing", stages.time_alone)], _guard
+        ).record()
         if record["status"] == "ok" and reference is None and not _is_split(record):
-            record["status"], record["reason"], record["check"] = "unchecked", _NOTHING_SPLIT, None
-        return Result(ranks.broadcast(_diagnosed(record, adapted)))
+            record |= {"status": "unchecked", "reason": _NOTHING_SPLIT, "check": None}
+        return Result(ranks.broadcast(diagnosed(record, files)))
 
 
 def plan(
@@ -94,9 +101,16 @@ def plan(
             wanted = dataclasses.replace(wanted, sizes=dict.fromkeys(wanted.sizes, -1))
         site = site_for_plan(target, count)
         options = Options(in_specs, out_specs, donate, expected)
-        adapted = adapt(subject, list(map(struct, subject.leaves)), wanted.on(site.devices), wanted.own, options)
-        measurement = _measurement(subject, adapted, site, ProcessGroup())
-        return Result(_diagnosed(_taken(measurement, measurement.steps_to_plan(), ProcessGroup()), adapted))
+        files = UsersFiles()
+        task = task_for(
+            subject,
+            subject.inputs(),
+            wanted.on(site.devices),
+            wanted.own,
+            options,
+            Context(site, ProcessGroup(), files),
+        )
+        return Result(diagnosed(run_stages(Measurement(task), stages.to_plan(task), _guard).record(), files))
 
 
 @contextlib.contextmanager
@@ -104,7 +118,7 @@ def apart_from_caller() -> Iterator[Mesh | None]:
     """Outside the caller's mesh, which it yields. A mistake in the call comes out as a ValueError."""
     context = jax.sharding.get_mesh()
     try:
-        with settings_kept(), jax.set_mesh(None), private_jax.shard_maps_follow_context(restore=True):
+        with settings_kept(), jax.set_mesh(None):
             # Else a persistent cache hands back programs with the source lines of an older file.
             jax.config.update("jax_compilation_cache_include_metadata_in_key", True)
             yield None if context.empty else context
@@ -177,48 +191,22 @@ def _whole(leaf: Any) -> Any:
     return multihost_utils.process_allgather(leaf, tiled=True)
 
 
-def _measurement(subject: Subject, adapted: Adapted, site: DeviceEnvironment, ranks: ProcessGroup) -> Measurement:
-    name, count = subject.name, len(site.devices)
-    point = Point(
-        workload=name,
-        strategy=adapted.strategy,
-        devices=count,
-        processes=ranks.size,
-        nodes=-(-count // site.devices_per_host),
-        size=adapted.size,
-        samples=_SAMPLES,
-        budget_s=0.0,
-        timeout_s=_TIMEOUT_S,
-    )
-    record = point.record("pending", "cpu" if site.devices[0].platform == "cpu" else "gpu")
-    record["environment"] = site.environment
-    info = WorkloadInfo(name, "", [adapted.strategy], adapted.workload.x64)
-    problem = Problem(adapted.workload, info, adapted.size, site, ranks, InputCache(site.room_bytes()))
-    return Measurement(point, record, problem, site.devices)
-
-
-def _taken(measurement: Measurement, steps: Sequence[Step], ranks: ProcessGroup) -> Record:
+def _guard(measurement: Measurement, stage: Stage) -> Measurement:
     """A point that cannot run has that in its record. An error of the caller's own is raised, with its traceback."""
-    record = measurement.record
-    for stage, step in steps:
-        try:
-            step()
-        except (ContractError, NotApplicableError):
+    ranks = measurement.task.context.ranks
+    try:
+        return stage.run(measurement)
+    except (ContractError, NotApplicableError):
+        raise
+    except (PointError, jax.errors.JaxRuntimeError) as error:
+        if ranks.size > 1 and not isinstance(error, PointError):  # it may be this process's alone
             raise
-        except (PointError, jax.errors.JaxRuntimeError) as error:
-            if ranks.size > 1 and not isinstance(error, PointError):  # it may be this process's alone
-                raise
-            failure = describe_error(error, stage, ranks.rank)
-            record["status"], record["reason"] = failure.status, failure.reason
-            record["failure"] = {"stage": stage, "rank": ranks.rank, "log": None, "traceback": failure.traceback}
-            break
-    return record
+        raise PointEndedError(describe_error(error, stage.name, ranks.rank)) from None
 
 
-def _diagnosed(record: Record, adapted: Adapted) -> Record:
-    diagnose(record, adapted.files.text_at)
-    record["bandwidth"] = bandwidth(record)
-    return record
+def diagnosed(record: Record, files: UsersFiles) -> Record:
+    diagnose(record, files.text_at)
+    return record | {"bandwidth": bandwidth(record)}
 
 
 def _is_split(record: Record) -> bool:

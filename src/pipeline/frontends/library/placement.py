@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
-from pipeline.frontends.library.subject import Subject, mesh_of
+from pipeline.frontends.library.subject import Subject, concrete_meshes, mesh_of
 from pipeline.frontends.workload import contract
 from pipeline.program import meshes
 from pipeline.wording import counted, listed
@@ -39,7 +39,7 @@ def wanted_mesh(subject: Subject, given: MeshLike | None, context: Mesh | None, 
     known = given if isinstance(given, Mesh | AbstractMesh) else next(iter(found), context)
     if known is None:
         with contextlib.suppress(Exception):  # it may need a mesh in context; the trace that counts will tell
-            known = next(iter(subject.trace(None).concrete_meshes), None)
+            known = next(iter(concrete_meshes(subject.trace(None))), None)
     own = next((mesh for mesh in (known, *found, context) if isinstance(mesh, Mesh)), None)
     if isinstance(given, Mapping):
         sizes = contract.mesh_sizes("mesh", given)

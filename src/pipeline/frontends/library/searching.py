@@ -6,27 +6,28 @@ import html
 import math
 import sys
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 from jax.sharding import Mesh
 
+from pipeline.engine.tasks import Description
 from pipeline.findings import diagnose
-from pipeline.frontends.library.adapting import UsersFiles
+from pipeline.frontends.functions import defined_at
 from pipeline.frontends.library.calls import apart_from_caller, plan, site_for_plan
 from pipeline.frontends.library.placement import MeshLike, wanted_mesh
 from pipeline.frontends.library.result import Result
-from pipeline.frontends.library.subject import Subject, mesh_of, struct
-from pipeline.frontends.workload.contract import read_names
+from pipeline.frontends.library.subject import Subject, mesh_of, with_jit_options
+from pipeline.frontends.library.tasks import point_for
+from pipeline.frontends.workload import contract
 from pipeline.layouts.jitted import Jitted
 from pipeline.layouts.layout import Layout
 from pipeline.layouts.searching import Found, Search
-from pipeline.layouts.trials import Trials
-from pipeline.numerics.problem import Problem
+from pipeline.layouts.trials import Trials, Written
+from pipeline.ownership import UsersFiles
 from pipeline.program.meshes import build_mesh
-from pipeline.results.points import Point, WorkloadInfo
-from pipeline.runtime.input_cache import InputCache
+from pipeline.runtime.context import Context
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.targets import Target
 
@@ -93,9 +94,13 @@ def search(
         wanted = wanted_mesh(subject, mesh, context, (in_specs, out_specs))
         count = (wanted.fixed_size or jax.device_count()) if devices is None else devices
         sizes = dict.fromkeys(wanted.sizes, -1) if mesh is None and len(wanted.sizes) == 1 else wanted.sizes
-        donate = _donated(subject, sizes, wanted.own) if donate is None else donate
-        files, names = UsersFiles(), {"MESH": sizes, "DONATE": donate, "EXPECTED": expected}
-        searching = Search(_trials(subject, names, files, target, count), keep, budget_s, tell=_tell)
+        donate = _donated(subject, sizes, wanted.own) if donate is None else subject.positions(donate)
+        files = UsersFiles()
+        description = Description(contract.finding_codes("EXPECTED", expected), defined_at(subject.fn, files))
+        written = Written(
+            subject.fn, lambda _: subject.fn, sizes, donate, subject.inputs(), subject.in_tree, description
+        )
+        searching = Search(_trials(subject, written, files, target, count), keep, budget_s, tell=_tell)
         interrupted = _run(searching)
         results = Layouts(_result(found, rank, searching, files) for rank, found in enumerate(searching.best, 1))
         results.notes = searching.notes
@@ -108,26 +113,21 @@ def search(
     return results
 
 
-def _trials(subject: Subject, names: dict[str, Any], files: UsersFiles, target: str | Target, count: int) -> Trials:
-    site, name = site_for_plan(target, count), subject.name
-    shapes = jax.tree.map(struct, subject.arguments)
-    workload = read_names({"make_inputs": lambda size: shapes, "fn": subject.fn, "IN_SPECS": jax.P(), **names}, files)
-    problem = Problem(
-        workload, WorkloadInfo(name, "", [], workload.x64), 1, site, ProcessGroup(), InputCache(site.room_bytes())
-    )
-    point = Point(
-        workload=name, strategy="jit", devices=count, processes=1, size=1, samples=None, budget_s=0.0, timeout_s=0.0
-    )
-    return Trials(problem, point, functools.cache(lambda count: site_for_plan(target, count).devices))
+def _trials(subject: Subject, written: Written, files: UsersFiles, target: str | Target, count: int) -> Trials:
+    context = Context(site_for_plan(target, count), ProcessGroup(), files)
+    point = replace(point_for(subject, "jit", count, 1, context), nodes=1)
+    return Trials(point, context, written, functools.cache(lambda count: site_for_plan(target, count).devices))
 
 
-def _donated(subject: Subject, sizes: dict[str, int], own: Mesh | None) -> list[int]:
+def _donated(subject: Subject, sizes: dict[str, int], own: Mesh | None) -> tuple[int, ...]:
     """The arguments that a `jit` of the caller's donates."""
     for mesh in (build_mesh(dict.fromkeys(sizes, 1), jax.local_devices()[:1]), own):
         with contextlib.suppress(Exception):  # the trace that counts will tell
-            flags = jax.tree.unflatten(jax.tree.structure(subject.arguments), subject.trace(mesh).donated)
-            return [position for position, each in enumerate(flags) if any(jax.tree.leaves(each))]
-    return []
+            program = with_jit_options(subject.trace(mesh))
+            return tuple(
+                sorted({n for n, x in zip(program.argument_positions, program.inputs, strict=True) if x.donated})
+            )
+    return ()
 
 
 def _run(searching: Search) -> bool:

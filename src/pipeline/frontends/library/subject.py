@@ -1,108 +1,99 @@
 """A caller's function and arguments, as they are, and what tracing them tells."""
 
-import contextlib
 import functools
-import inspect
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 from jax.extend import core
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from pipeline.frontends import statics
+from pipeline.failures import ContractError
+from pipeline.frontends import functions, statics
+from pipeline.frontends.workload import contract
 from pipeline.program import meshes
-from pipeline.program.offline import is_absent, tracing_for
-from pipeline.program.remesh import Unplaced, maps_over_devices, meshes_named
-from pipeline.program.replay import Replay
-from pipeline.program.settings import settings_kept
-
-
-@dataclass(frozen=True)
-class Trace:
-    jaxpr: core.ClosedJaxpr
-    outputs: Any  # their shapes
-
-    @property
-    def concrete_meshes(self) -> list[Mesh]:
-        """Those that the function names, or on which it closes over arrays."""
-        held = [mesh_of(constant) for constant in self.jaxpr.consts]
-        return [mesh for mesh in (*meshes_named(self.jaxpr), *held) if isinstance(mesh, Mesh)]
-
-    def jit_specs(self, side: str) -> list[PartitionSpec | None]:
-        """For each input or output leaf, what a `jit` that takes or returns it asks for."""
-        shardings = self._of_jits(side, f"{side}_shardings")
-        return [next((s.spec for s in each if isinstance(s, NamedSharding)), None) for each in shardings]
-
-    @property
-    def donated(self) -> list[bool]:
-        return list(map(any, self._of_jits("in", "donated_invars")))
-
-    def replayed(self, replay: Replay, like: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(like, updated=())
-        def replaying(*arguments: Any) -> Any:
-            results = replay.jaxpr(self.jaxpr, list(filter(statics.is_array, jax.tree.leaves(arguments))))
-            return jax.tree.unflatten(jax.tree.structure(self.outputs), results)
-
-        return replaying
-
-    def _of_jits(self, side: str, parameter: str) -> list[list[Any]]:
-        found: dict[int, list[Any]] = {}
-        for eqn in self.jaxpr.eqns:
-            if eqn.primitive.name == "jit":
-                for variable, value in zip(getattr(eqn, f"{side}vars"), eqn.params[parameter], strict=True):
-                    found.setdefault(id(variable), []).append(value)
-        return [found.get(id(variable), []) for variable in getattr(self.jaxpr.jaxpr, f"{side}vars")]
+from pipeline.program.program import Leaf, Program, type_of
+from pipeline.program.remesh import meshes_named
+from pipeline.runtime.inputs import Inputs
+from pipeline.wording import counted
 
 
 class Subject:
-    def __init__(self, fn: Callable[..., Any], arguments: Sequence[Any]) -> None:
+    def __init__(self, fn: Callable[..., object], arguments: Sequence[object]) -> None:
         if not callable(fn):
             raise TypeError(f"The first argument must be the function, not {type(fn).__name__}.")
-        self._given, self.fn = fn, pure(fn)
         self.name: str = getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__).strip("<>")
-        self.arguments: tuple[Any, ...] = statics.hide_all(tuple(arguments))
-        self.leaves: list[Any] = jax.tree.leaves(self.arguments)
+        self.given, self.fn = fn, pure(fn)
+        self.arguments: tuple[object, ...] = statics.hide_all(jax.tree.map(_as_value, tuple(arguments)))
+        self.leaves, self.in_tree = jax.tree.flatten(self.arguments)
+        self.paths = functions.leaf_names(self.arguments, fn)
+
+    def inputs(self, values: Iterable[Any] = ()) -> Inputs:
+        """With `values` for its leaves, where those are arrays."""
+        host = {n: value for n, value in enumerate(values) if not isinstance(value, jax.ShapeDtypeStruct)}
+        filled = frozenset(range(len(self.leaves))) - host.keys()
+        return Inputs(self.paths, list(map(type_of, self.leaves)), None, host, filled)
 
     def trace(
-        self, mesh: Mesh | None, specs: Sequence[PartitionSpec] | None = None, fn: Callable[..., Any] | None = None
-    ) -> Trace:
-        specs = specs or [PartitionSpec()] * len(self.leaves)
-        structs = [
-            struct(leaf, None if mesh is None else NamedSharding(mesh.abstract_mesh, spec))
-            for leaf, spec in zip(self.leaves, specs, strict=True)
-        ]
-        with settings_kept(), _in_context(mesh):
-            arguments = jax.tree.unflatten(jax.tree.structure(self.arguments), structs)
-            return Trace(*jax.make_jaxpr(lambda *values: (fn or self.fn)(*values), return_shape=True)(*arguments))
+        self, mesh: Mesh | None, specs: Sequence[PartitionSpec] | None = None, fn: Callable[..., object] | None = None
+    ) -> Program:
+        leaves = [Leaf(path, type_of(leaf)) for path, leaf in zip(self.paths, self.leaves, strict=True)]
+        for position, spec in enumerate((specs or [PartitionSpec()] * len(leaves)) if mesh else ()):
+            assert mesh is not None
+            kind = getattr(getattr(self.leaves[position], "sharding", None), "memory_kind", None)
+            sharding = meshes.abstract(NamedSharding(mesh.abstract_mesh, spec, memory_kind=kind))
+            leaves[position] = replace(leaves[position], sharding=sharding)
+        return functions.trace(fn or self.fn, self.in_tree, leaves, mesh)
 
-    def on_one_device(self, sharded: Trace, mesh: Mesh) -> Callable[..., Any] | None:
-        """None if the function does not exist there: what a `shard_map` does depends on its mesh."""
-        if not maps_over_devices(sharded.jaxpr):
-            free = not any(mesh.explicit_axes) and not sharded.concrete_meshes and not list(meshes_named(sharded.jaxpr))
-            return self.fn if free else sharded.replayed(Unplaced(), self.fn)
-        one = meshes.build_mesh(dict.fromkeys(mesh.shape, 1), [mesh.devices.flat[0]], explicit=mesh.explicit_axes)
-        # A `shard_map` that takes its mesh from the context follows to one device, unless a `jit` around it objects.
-        for fn in dict.fromkeys((self._given, inspect.unwrap(self._given, stop=lambda f: not hasattr(f, "lower")))):
-            with contextlib.suppress(Exception):
-                if not maps_over_devices((alone := self.trace(one, fn=pure(fn))).jaxpr):
-                    return alone.replayed(Unplaced(), self.fn)
-        return None
+    def positions(self, donate: int | Collection[int]) -> tuple[int, ...]:
+        given = contract.positions("DONATE", donate)
+        if any(position >= len(self.arguments) for position in given):
+            raise ContractError(f"donates input {max(given)}, but has {counted(len(self.arguments), 'input')}.")
+        return given
 
 
-def pure(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """As `jit` needs it. What it updates in place, as in Flax NNX, it also returns, or the compiler would drop that."""
+def concrete_meshes(program: Program) -> list[Mesh]:
+    """Those that the function names, or on which it closes over arrays."""
+    held = [mesh_of(constant) for constant in program.jaxpr.consts]
+    return [mesh for mesh in (*meshes_named(program.jaxpr), *held) if isinstance(mesh, Mesh)]
+
+
+def with_jit_options(program: Program) -> Program:
+    """Each input and output with the sharding and the donation that a `jit` which takes or returns it asks for."""
+    shardings: dict[tuple[str, int], NamedSharding] = {}
+    donated: set[int] = set()
+    for eqn in (eqn for eqn in program.jaxpr.eqns if eqn.primitive.name == "jit"):
+        for side, atoms in (("in", eqn.invars), ("out", eqn.outvars)):
+            for atom, sharding in zip(atoms, eqn.params[f"{side}_shardings"], strict=True):
+                if isinstance(sharding, NamedSharding):
+                    shardings.setdefault((side, id(atom)), meshes.abstract(sharding))
+        donated.update(id(atom) for atom, flag in zip(eqn.invars, eqn.params["donated_invars"], strict=True) if flag)
+
+    def as_asked(side: str, leaf: Leaf, atom: core.Var | core.Literal) -> Leaf:
+        return replace(
+            leaf, sharding=shardings.get((side, id(atom)), leaf.sharding), donated=side == "in" and id(atom) in donated
+        )
+
+    body = program.jaxpr.jaxpr
+    inputs = tuple(map(functools.partial(as_asked, "in"), program.inputs, body.invars))
+    return replace(
+        program, inputs=inputs, outputs=tuple(map(functools.partial(as_asked, "out"), program.outputs, body.outvars))
+    )
+
+
+def pure(fn: Callable[..., object]) -> Callable[..., object]:
+    """As `jit` needs it. What it updates in place, in Flax NNX or a `jax.Ref`, it also returns, to be checked."""
 
     @functools.wraps(fn, updated=())
-    def returning_updates(*arguments: Any) -> Any:
-        given = statics.revealed(arguments)
+    def returning_updates(*arguments: object) -> object:
+        given = jax.tree.map(_as_ref, statics.revealed(arguments), is_leaf=lambda node: isinstance(node, _RefValue))
         before = dict(jax.tree.leaves_with_path(given))
         result = statics.hide_in_models(fn(*given))
         updated = {
-            jax.tree_util.keystr(path, simple=True, separator="."): leaf
+            jax.tree_util.keystr(path, simple=True, separator="."): leaf[...] if isinstance(leaf, jax.Ref) else leaf
             for path, leaf in jax.tree.leaves_with_path(given)
-            if isinstance(leaf, jax.Array) and leaf is not before.get(path)
+            if isinstance(leaf, jax.Ref) or (isinstance(leaf, jax.Array) and leaf is not before.get(path))
         }
         return WithUpdates(result, updated) if updated else result
 
@@ -112,21 +103,28 @@ def pure(fn: Callable[..., Any]) -> Callable[..., Any]:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class WithUpdates:
-    result: Any
-    updated: Any
+    result: object
+    updated: object
 
 
-def mesh_of(leaf: object) -> Mesh | jax.sharding.AbstractMesh | None:
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _RefValue:
+    """What a `jax.Ref` among the arguments holds, so that the caller's stays as it is."""
+
+    value: jax.Array
+
+
+def _as_value(leaf: object) -> object:
+    if not isinstance(leaf, jax.Ref):
+        return leaf
+    return _RefValue(jax.device_put(leaf[...], leaf.sharding))
+
+
+def _as_ref(node: object) -> object:
+    return jax.new_ref(node.value) if isinstance(node, _RefValue) else node
+
+
+def mesh_of(leaf: object) -> Mesh | AbstractMesh | None:
     sharding = getattr(leaf, "sharding", None)
     return sharding.mesh if isinstance(sharding, NamedSharding) and not sharding.mesh.empty else None
-
-
-def struct(leaf: Any, sharding: NamedSharding | None = None) -> jax.ShapeDtypeStruct:
-    dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
-    return jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=sharding, weak_type=getattr(leaf, "weak_type", False))
-
-
-def _in_context(mesh: Mesh | None) -> contextlib.AbstractContextManager[Any]:
-    if mesh is None:
-        return contextlib.nullcontext()
-    return tracing_for(mesh) if is_absent(mesh) else jax.set_mesh(mesh)

@@ -21,14 +21,13 @@ _CONSTANTS = ("in_specs", "out_specs", "donate", "tolerance", "expected", "varia
 
 def read_workload(
     module: ModuleType,
-    is_user_file: Callable[[str], bool],
     arguments: Mapping[str, Value] | None = None,
     device: jax.Device | None = None,
 ) -> Workload:
     """As built for one device. `Workload.strategy_on` builds it again for a point's mesh."""
     names = vars(module)
     if (build := build_of(module)) is None:
-        return read_names(names, is_user_file)
+        return read_names(names)
     try:
         inspect.signature(build).bind(None, **(arguments or {}))
     except TypeError as error:
@@ -36,7 +35,7 @@ def read_workload(
 
     def built_on(mesh: Mesh) -> Workload:
         # A copy, since `build` may well pop from a mapping that it is given.
-        return read_names(names | as_module_names(build(mesh, **deepcopy(dict(arguments or {})))), is_user_file)
+        return read_names(names | as_module_names(build(mesh, **deepcopy(dict(arguments or {})))))
 
     one_device = meshes.build_mesh(dict.fromkeys(mesh_of(names), 1), [device or jax.local_devices()[0]])
     return dataclasses.replace(built_on(one_device), rebuild=built_on)

@@ -6,7 +6,6 @@ import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -59,8 +58,6 @@ class Workload:
     tolerance: dict[str, float] | None
     x64: bool
     strategies: dict[str, Strategy]
-    is_user_file: Callable[[str], bool]
-    unchecked: str | None = None  # why it has no reference
     rebuild: "Callable[[Mesh], Workload] | None" = None
 
     def strategy_on(self, name: str, asked_mesh: Mapping[str, int], devices: Sequence[jax.Device]) -> Strategy:
@@ -79,20 +76,14 @@ class Workload:
     def single(self) -> Strategy:
         return self.strategies["single"]
 
-    def defined_at(self, fn: Callable[..., Any]) -> str | None:
-        code = getattr(inspect.unwrap(getattr(fn, "func", fn)), "__code__", None)
-        if code is None or not self.is_user_file(code.co_filename):
-            return None
-        return f"{Path(code.co_filename).name}:{code.co_firstlineno}"
 
-
-def read_names(names: Mapping[str, Any], is_user_file: Callable[[str], bool]) -> Workload:
+def read_names(names: Mapping[str, Any]) -> Workload:
     """`names` are a module's, with what its `build` returned on top."""
     for required, signature in (("make_inputs", "make_inputs(size)"), ("fn", "fn(*inputs)")):
         if names.get(required) is None:
             raise ContractError(f"lacks `{required}`; define {signature}, or return it from build(mesh).")
     for name in ("make_inputs", "fn", "reference", "per_shard"):
-        _function(name, names.get(name))
+        function(name, names.get(name))
     for misspelt in ("IN_SPEC", "OUT_SPEC", "VARIANT"):
         if misspelt in names and f"{misspelt}S" not in names:
             raise ContractError(f"defines {misspelt}, which has no effect; did you mean '{misspelt}S'?")
@@ -103,8 +94,8 @@ def read_names(names: Mapping[str, Any], is_user_file: Callable[[str], bool]) ->
         in_specs=names.get("IN_SPECS"),
         out_specs=names.get("OUT_SPECS"),
         mesh=mesh_of(names),
-        donate=_positions("DONATE", names.get("DONATE")),
-        expected=_codes("EXPECTED", names.get("EXPECTED")),
+        donate=positions("DONATE", names.get("DONATE")),
+        expected=finding_codes("EXPECTED", names.get("EXPECTED")),
         make_inputs=names["make_inputs"],
         work=_work(names.get("work")),
     )
@@ -122,10 +113,9 @@ def read_names(names: Mapping[str, Any], is_user_file: Callable[[str], bool]) ->
     return Workload(
         make_inputs=names["make_inputs"],
         reference=names.get("reference"),
-        tolerance=_tolerance(names.get("TOLERANCE")),
+        tolerance=tolerance_bounds(names.get("TOLERANCE")),
         x64=bool(names.get("X64", jax.config.values["jax_enable_x64"])),
         strategies=strategies,
-        is_user_file=is_user_file,
     )
 
 
@@ -140,11 +130,11 @@ def _work(work: object) -> Callable[[int], object] | None:
 
 def _variant(name: str, keys: Mapping[str, Any], base: Strategy) -> Strategy:
     readers: dict[str, Callable[[str, Any], Any]] = {
-        "fn": _function,
-        "place": _function,
+        "fn": function,
+        "place": function,
         "mesh": mesh_sizes,
-        "donate": _positions,
-        "expected": _codes,
+        "donate": positions,
+        "expected": finding_codes,
     }
     values = {}
     for key, value in keys.items():
@@ -154,7 +144,7 @@ def _variant(name: str, keys: Mapping[str, Any], base: Strategy) -> Strategy:
     return dataclasses.replace(base, name=name, own_mesh="mesh" in values, **values)
 
 
-def _function(what: str, value: object) -> object:
+def function(what: str, value: Callable[..., object] | None) -> Callable[..., object] | None:
     if value is not None and not callable(value):
         raise ContractError(f"has {what} set to {value!r}, which is not a function.")
     return value
@@ -173,14 +163,14 @@ def mesh_sizes(what: str, value: object) -> dict[str, int]:
     return dict(_mapping(what, value))
 
 
-def _positions(what: str, value: Any) -> tuple[int, ...]:
-    positions = () if value is None else tuple(value) if isinstance(value, tuple | list | set | range) else (value,)
-    if not all(type(position) is int and position >= 0 for position in positions):
+def positions(what: str, value: Any) -> tuple[int, ...]:
+    given = () if value is None else tuple(value) if isinstance(value, tuple | list | set | range) else (value,)
+    if not all(type(position) is int and position >= 0 for position in given):
         raise ContractError(f"has {what} set to {value!r}; give positions of inputs, such as (0,).")
-    return positions
+    return given
 
 
-def _codes(what: str, value: Any) -> list[str]:
+def finding_codes(what: str, value: Any) -> list[str]:
     codes = [str(code) for code in (value if isinstance(value, tuple | list | set | frozenset) else [value]) if code]
     for code in codes:
         if fault := fault_in_expectation(code):
@@ -188,7 +178,7 @@ def _codes(what: str, value: Any) -> list[str]:
     return sorted(codes)
 
 
-def _tolerance(value: object) -> dict[str, float] | None:
+def tolerance_bounds(value: object) -> dict[str, float] | None:
     if value is None:
         return None
     given = _mapping("TOLERANCE", value)

@@ -1,4 +1,4 @@
-"""Running one step of a point on all ranks together, so that whatever goes wrong is charged to that point."""
+"""Running one stage of a point on all ranks together, so that whatever goes wrong is charged to that point."""
 
 import faulthandler
 import os
@@ -22,7 +22,7 @@ _PATIENCE_S = 3.0
 _WAITING_MARGIN_S = 2.0
 
 
-class Steps:
+class Watch:
     def __init__(self, launch: Launch, rank: int) -> None:
         self.ranks = LinkedGroup()
         self._launch, self._rank = launch, rank
@@ -35,7 +35,7 @@ class Steps:
     def remaining_s(self, point: Point) -> float:
         return point.timeout_s - self._spent_s[point.id]
 
-    def run(self, point: Point, stage: str, step: Callable[[], T]) -> T:
+    def run(self, point: Point, stage: str, work: Callable[[], T]) -> T:
         """Returns on every rank, or raises PointEndedError on every rank, or ends the process."""
         if self._tainted:
             self._leave_for_fresh_start()
@@ -46,20 +46,20 @@ class Steps:
             self._launch.announce({"point": point.id, "stage": stage})
         self.ranks.barrier()
         try:
-            return self._run_watched(point, stage, step)
+            return self._run_watched(point, stage, work)
         except PointEndedError as ended:
             self._stage = None
             # A program that failed while it ran can leave a GPU unusable, or the ranks' collectives out of step.
             self._tainted = "JaxRuntimeError" in (ended.failure.traceback or "") and not stage.startswith("compiling")
             raise
 
-    def _run_watched(self, point: Point, stage: str, step: Callable[[], T]) -> T:
+    def _run_watched(self, point: Point, stage: str, work: Callable[[], T]) -> T:
         start = time.monotonic()
-        self.watch(self.remaining_s(point))
+        self.limit(self.remaining_s(point))
         try:
-            result = step()
+            result = work()
             if self.ranks.size > 1:
-                self.watch(self.remaining_s(point) - (time.monotonic() - start) + _WAITING_MARGIN_S)
+                self.limit(self.remaining_s(point) - (time.monotonic() - start) + _WAITING_MARGIN_S)
                 self.ranks.barrier()
         except (PointEndedError, RankLostError):
             raise
@@ -74,7 +74,7 @@ class Steps:
         if self.ranks.leads:
             self._launch.keep_verdict(record)
 
-    def watch(self, seconds: float) -> None:
+    def limit(self, seconds: float) -> None:
         """End the process after that long. This is a thread in C, which needs neither the GIL nor a signal handler."""
         faulthandler.dump_traceback_later(max(seconds, 0.001), file=self._stacks, exit=True)
 

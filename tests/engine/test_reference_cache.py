@@ -38,7 +38,7 @@ def job(tmp_path, monkeypatch):
         folder, kept = tmp_path / str(len(list(tmp_path.iterdir()))), []
         compiles.clear()
         with opened(write(folder / "w.py", text), folder / "copies") as measure:
-            record = measure(64, "shard_map", devices=devices, shelf=ReferenceCache(content, kept.append))["shard_map"]
+            record = measure(64, "shard_map", devices=devices, cache=ReferenceCache(content, kept.append))["shard_map"]
         return record, next(iter(kept), None), len(compiles)
 
     return run

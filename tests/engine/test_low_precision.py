@@ -9,7 +9,7 @@ import pytest
 
 from pipeline.analysis.comparison.values import Values, compare_values
 from pipeline.analysis.precision import checked_in
-from pipeline.program.upcast import Widening, narrow_types
+from pipeline.program.upcast import Upcast, low_precision_types
 from support.command import sweep, write
 from support.in_process import opened
 
@@ -125,21 +125,21 @@ PROGRAMS = {
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_widened_program_is_the_float32_one(name):
     x = np.random.default_rng(0).uniform(size=8).astype(jnp.bfloat16)
-    widening = Widening([x.dtype])
-    widened = jax.jit(widening.function(PROGRAMS[name]))(x)
-    np.testing.assert_allclose(widened, jax.jit(PROGRAMS[name])(x.astype(np.float32)), rtol=1e-5, atol=1e-7)
-    assert (widened.dtype, widening.opaque) == (np.float32, set())
+    upcast = Upcast([x.dtype])
+    in_float32 = jax.jit(upcast.function(PROGRAMS[name]))(x)
+    np.testing.assert_allclose(in_float32, jax.jit(PROGRAMS[name])(x.astype(np.float32)), rtol=1e-5, atol=1e-7)
+    assert (in_float32.dtype, upcast.opaque) == (np.float32, set())
 
 
 def test_random_numbers_and_callbacks_keep_their_types():
     def fn(x):
         return jax.random.uniform(jax.random.key(0), x.shape, x.dtype), jax.pure_callback(np.negative, x, x)
 
-    x, widening = np.arange(8).astype(jnp.bfloat16), Widening([np.dtype(jnp.bfloat16)])
-    assert narrow_types(jax.make_jaxpr(fn)(x)) == {x.dtype}
-    for wide, real in zip(jax.jit(widening.function(fn))(x), jax.jit(fn)(x), strict=True):
+    x, upcast = np.arange(8).astype(jnp.bfloat16), Upcast([np.dtype(jnp.bfloat16)])
+    assert low_precision_types(jax.make_jaxpr(fn)(x)) == {x.dtype}
+    for wide, real in zip(jax.jit(upcast.function(fn))(x), jax.jit(fn)(x), strict=True):
         np.testing.assert_array_equal(wide, real.astype(np.float32), strict=True)
-    assert widening.opaque == {"pure_callback"}
+    assert upcast.opaque == {"pure_callback"}
 
 
 def test_several_processes_widen_together(tmp_path):
