@@ -1,5 +1,6 @@
 """In 16 bits and fewer, rounding is never called wrong, and an error is never excused."""
 
+import functools
 from pathlib import Path
 
 import jax
@@ -9,6 +10,9 @@ import pytest
 
 from pipeline.analysis.comparison.values import Values, compare_values
 from pipeline.analysis.precision import checked_in
+from pipeline.frontends import functions
+from pipeline.program.program import Leaf, type_of
+from pipeline.program.replay import evaluate
 from pipeline.program.upcast import Upcast, low_precision_types
 from support.command import sweep, write
 from support.in_process import opened
@@ -122,11 +126,16 @@ PROGRAMS = {
 }
 
 
+def upcast_by(upcast, fn, x):
+    program = functions.trace(fn, jax.tree.structure((x,)), [Leaf("x", type_of(x))], None)
+    return jax.jit(functools.partial(evaluate, upcast.apply(program).jaxpr))([x])
+
+
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_widened_program_is_the_float32_one(name):
     x = np.random.default_rng(0).uniform(size=8).astype(jnp.bfloat16)
     upcast = Upcast([x.dtype])
-    in_float32 = jax.jit(upcast.function(PROGRAMS[name]))(x)
+    in_float32 = upcast_by(upcast, PROGRAMS[name], x)[0]
     np.testing.assert_allclose(in_float32, jax.jit(PROGRAMS[name])(x.astype(np.float32)), rtol=1e-5, atol=1e-7)
     assert (in_float32.dtype, upcast.opaque) == (np.float32, set())
 
@@ -137,7 +146,7 @@ def test_random_numbers_and_callbacks_keep_their_types():
 
     x, upcast = np.arange(8).astype(jnp.bfloat16), Upcast([np.dtype(jnp.bfloat16)])
     assert low_precision_types(jax.make_jaxpr(fn)(x)) == {x.dtype}
-    for wide, real in zip(jax.jit(upcast.function(fn))(x), jax.jit(fn)(x), strict=True):
+    for wide, real in zip(upcast_by(upcast, fn, x), jax.jit(fn)(x), strict=True):
         np.testing.assert_array_equal(wide, real.astype(np.float32), strict=True)
     assert upcast.opaque == {"pure_callback"}
 

@@ -98,4 +98,5 @@ def test_the_jobs_of_a_sweep_share_an_answer_across_processes(tmp_path):
     assert [point["status"] for point in ran.points()] == ["ok", "ok"]
     assert ran.point(processes=1)["check"] == ran.point(processes=2)["check"]
     logs = [next(ran.folder.glob(f"jobs/d2-p{n}/*/*_0_log.out")).read_text() for n in (1, 2)]
-    assert [log.count("traced") for log in logs] == [2, 1]  # to name the answer, and only the first to compute it
+    assert [log.count("traced") for log in logs] == [1, 1]  # one trace both names the answer and computes it
+    assert len(list(ran.folder.glob("jobs/answers/*"))) == 1

@@ -10,10 +10,10 @@ import pytest
 
 from pipeline.failures import ContractError
 from pipeline.frontends.workload.contract import read_names
+from pipeline.frontends.workload.making import make
+from pipeline.frontends.workload.strategies import Jitted
 from pipeline.ownership import is_library
-from pipeline.runtime.executable import Executable
 from pipeline.runtime.generating import Generator
-from pipeline.runtime.inputs import Inputs
 from support.in_process import codes, opened
 
 BUILT = Path(__file__).parents[1] / "workloads" / "built"
@@ -109,8 +109,8 @@ def laid_out(shapes, size, devices):
     def make_inputs(size):
         return [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in shapes(size)]
 
-    workload = read_names({"make_inputs": make_inputs, "fn": lambda *inputs: inputs}, bool)
-    return Executable(workload.strategies["jit"], Inputs(workload, size), jax.devices()[:devices])
+    workload = read_names({"make_inputs": make_inputs, "fn": lambda *inputs: inputs})
+    return Jitted(workload.strategies["jit"], make(workload, size), jax.devices()[:devices])
 
 
 @pytest.mark.parametrize("size", [32, 64, 4096])

@@ -5,7 +5,7 @@ from pathlib import Path
 import jax
 import pytest
 
-from pipeline.program import perturb
+from pipeline.program import regroup
 from pipeline.runtime.executable import Executable
 from support.command import write
 from support.in_process import codes, opened
@@ -139,10 +139,10 @@ def test_a_variant_that_donates_unasked_fails_alone(tmp_path):
 def test_a_reference_that_exhausts_its_device_is_checked_at_a_smaller_size(step, tmp_path, monkeypatch):
     original = getattr(Executable, step)
 
-    def exhausting(program, arguments):
-        if len(program.devices) == 1 and program.inputs.size > 600:
+    def exhausting(executable, *arguments):
+        if executable.mesh.size == 1 and executable.inputs.size > 600:
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 9 bytes.")
-        return original(program, arguments)
+        return original(executable, *arguments)
 
     monkeypatch.setattr(Executable, step, exhausting)
     path = write(tmp_path / "w.py", ROWS + '\n    fn = jnp.sin\n    VARIANTS = {"off": {"fn": jnp.cos}}')
@@ -160,6 +160,6 @@ def test_tf32_is_rounding_where_a_gpu_may_choose_it(on_gpu, precision, status, t
     fn = lambda x: jnp.dot(x.T, x, precision={precision!r})
     VARIANTS = {{"tf32": {{"fn": lambda x: fn(jax.lax.reduce_precision(x, 8, 10))}}}}
     """
-    monkeypatch.setattr(perturb, "has_tf32", lambda: on_gpu)
+    monkeypatch.setattr(regroup, "has_tf32", lambda: on_gpu)
     with opened(write(tmp_path / "w.py", ROWS + more), tmp_path / "copies") as measure:
         assert measure(256, "tf32")["tf32"]["status"] == status

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from pipeline.frontends.workload.building import read_workload
+from pipeline.frontends.workload.making import make
 from pipeline.frontends.workload.source import FrozenSource
+from pipeline.frontends.workload.strategies import Jitted
 from pipeline.resources import JOBS
-from pipeline.runtime.executable import Executable
 from pipeline.runtime.generating import Generator
-from pipeline.runtime.inputs import Inputs
 from pipeline.runtime.outputs import to_host
 from support.command import write
 
@@ -17,8 +17,8 @@ from support.command import write
 @pytest.fixture
 def generator(tmp_path):
     source = FrozenSource(JOBS / "loss.py", tmp_path)
-    workload = read_workload(source.load(), source.is_user_file)
-    program = Executable(workload.strategies["jit"], Inputs(workload, 4096), jax.devices()[:4])
+    workload = read_workload(source.load())
+    program = Jitted(workload.strategies["jit"], make(workload, 4096), jax.devices()[:4])
     yield Generator(program.inputs, program.shardings)
     source.unload()
 
@@ -58,8 +58,8 @@ def fn(*inputs):
 )
 def test_inputs_that_are_cut_up_equal_those_made_in_place(tmp_path, spare_bytes, cuts):
     source = FrozenSource(write(tmp_path / "mixed.py", MIXED), tmp_path / "copies")
-    workload = read_workload(source.load(), source.is_user_file)
-    program = Executable(workload.strategies["jit"], Inputs(workload, 64), jax.devices()[:4])
+    workload = read_workload(source.load())
+    program = Jitted(workload.strategies["jit"], make(workload, 64), jax.devices()[:4])
     generator = Generator(program.inputs, program.shardings, spare_bytes)
     for made, in_place in zip(generator(), Generator(program.inputs, program.shardings)(), strict=True):
         assert jax.typeof(made) == jax.typeof(in_place)
