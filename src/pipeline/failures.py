@@ -3,15 +3,18 @@
 import re
 import time
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from pipeline.ownership import is_library
+from pipeline.results.records import FailureInfo, Record
 
 # The compiler's errors quote the stack at which the operation was traced.
 _XLA_FRAME = re.compile(r"^ +(\S.*):(\d+):\d+ \[.*\]$", re.M)
 _XLA_BROKEN = re.compile(r"hlo verifier|RET_CHECK|Check failed")
+_JAX_POSTSCRIPT = "\n--------------------\n"
 _PARTITIONER = re.compile(r"spmd|shardy|sharding_propagation", re.I)
 
 
@@ -19,6 +22,11 @@ class PointError(Exception):
     """Ends a point with this very sentence as its reason, and no traceback."""
 
     status: Literal["failed", "skipped"] = "failed"
+
+    def __init__(self, reason: str, details: str | None = None) -> None:
+        """`details` take the place of one."""
+        super().__init__(reason)
+        self.details = details
 
 
 class NotApplicableError(PointError):
@@ -51,6 +59,14 @@ class Failure:
     time: float
     traceback: str | None
 
+    def added_to(self, record: Record, log_of: Callable[[int], str | None] = lambda rank: None) -> Record:
+        where = FailureInfo(stage=self.stage, rank=self.rank, log=log_of(self.rank), traceback=self.traceback)
+        return record | {
+            "status": self.status,
+            "reason": self.reason,
+            "failure": where if self.status == "failed" else None,
+        }
+
 
 class PointEndedError(Exception):
     """Raised on every rank alike, once they agree on the trouble."""
@@ -62,7 +78,7 @@ class PointEndedError(Exception):
 
 def describe_error(error: BaseException, stage: str, rank: int, *, several: bool = False) -> Failure:
     if isinstance(error, PointError):
-        return Failure(error.status, str(error), stage, rank, time.time(), None)
+        return Failure(error.status, str(error), stage, rank, time.time(), error.details)
     report = traceback.TracebackException.from_exception(error)
     first = next((number for number, frame in enumerate(report.stack) if is_users(frame.filename)), None)
     if first is not None:  # else the fault may be ours, and our frames are what there is to see
@@ -73,17 +89,18 @@ def describe_error(error: BaseException, stage: str, rank: int, *, several: bool
     return Failure("failed", reason, stage, rank, time.time(), text)
 
 
-def raised(error: BaseException, stage: str) -> str:
+def raised(error: BaseException, stage: str | None, *, whole: bool = False) -> str:
     """'raised ValueError at my.py:12 while compiling: its message.'"""
     innermost_first = [(frame.filename, frame.lineno) for frame in reversed(traceback.extract_tb(error.__traceback__))]
     innermost_first += _XLA_FRAME.findall(str(error))
     place = next((f" at {Path(file).name}:{line}" for file, line in innermost_first if is_users(file)), "")
-    text = str(error)
+    text, when = str(error), f" while {stage}" if stage else ""
     # When a program runs, XLA also calls a callback's error INTERNAL.
-    is_internal = _XLA_BROKEN.search(text) or (text.startswith("INTERNAL") and stage.startswith("compiling"))
+    is_internal = _XLA_BROKEN.search(text) or (text.startswith("INTERNAL") and str(stage).startswith("compiling"))
     if type(error).__name__ == "JaxRuntimeError" and is_internal:
-        return f"met an error inside XLA{place} while {stage}: {first_line(error).rstrip(':. ')}.{about_xla(text)}"
-    return f"raised {type(error).__name__}{place} while {stage}: {first_line(error)}".rstrip(":. ") + "."
+        return f"met an error inside XLA{place}{when}: {first_line(error).rstrip(':. ')}.{about_xla(text)}"
+    message = " ".join(text.partition(_JAX_POSTSCRIPT)[0].split()) if whole else first_line(error)
+    return f"raised {type(error).__name__}{place}{when}: {message}".rstrip(":. ") + "."
 
 
 def about_xla(report: str) -> str:

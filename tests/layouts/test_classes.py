@@ -6,7 +6,8 @@ import pytest
 from jax import P
 
 from pipeline.layouts import Layout
-from pipeline.layouts.anatomy import Traces, abstract_mesh
+from pipeline.layouts.anatomy import Traces
+from pipeline.program.meshes import abstract_mesh
 from pipeline.layouts.candidates import mesh_shapes
 
 

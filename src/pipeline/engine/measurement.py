@@ -10,7 +10,7 @@ from pipeline.findings.reading import Compilation
 from pipeline.numerics.checking import Verdict
 from pipeline.numerics.comparison import Comparison
 from pipeline.numerics.problem import Candidate
-from pipeline.results.records import ArrayInfo, FailureInfo, LineTime, Record, Remedy, Time, Transfer
+from pipeline.results.records import ArrayInfo, LineTime, Record, Remedy, Time, Transfer
 from pipeline.runtime.executable import Executable
 from pipeline.runtime.outputs import Output
 
@@ -89,7 +89,7 @@ class Measurement:
         seconds = self.time["median_s"] if self.time else record["predicted"] and record["predicted"]["time_s"]
         if (work := record["throughput"]) and seconds:
             record |= {"throughput": work | {"per_s": work["per_call"] / seconds}}
-        return ended(record, self.failure, log_of) if self.failure else record
+        return self.failure.added_to(record, log_of) if self.failure else record
 
     def _before_any_result(self) -> Record:
         point, site, devices = self.task.point, self.task.context.site, self.task.devices
@@ -107,15 +107,6 @@ class Measurement:
             "memory": record["memory"]
             | {"limit_bytes": limit, "unplaced_bytes": unplaced, "unsharded_bytes": self.unsharded_bytes},
         }
-
-
-def ended(record: Record, failure: Failure, log_of: Callable[[int], str | None] = lambda rank: None) -> Record:
-    where = FailureInfo(stage=failure.stage, rank=failure.rank, log=log_of(failure.rank), traceback=failure.traceback)
-    return record | {
-        "status": failure.status,
-        "reason": failure.reason,
-        "failure": where if failure.status == "failed" else None,
-    }
 
 
 class Stage(NamedTuple):

@@ -10,7 +10,7 @@ import jax
 from pipeline.analysis.statistics import median_interval
 from pipeline.engine import recompiles, transfers
 from pipeline.engine.measurement import Measurement, Observation, Stage
-from pipeline.engine.tasks import MAKING_INPUTS, Task
+from pipeline.engine.tasks import Task
 from pipeline.engine.timing import Stopwatch
 from pipeline.failures import PointError, describe_error
 from pipeline.findings import fixes
@@ -102,8 +102,8 @@ def passing_bytes(m: Measurement) -> int:
 
 def _to_lay_out(task: Task) -> list[Stage]:
     return [
-        Stage(task.first_stage, lambda m: replace(m, description=task.describe())),
-        Stage(MAKING_INPUTS, lambda m: replace(m, laid_out=task.candidate())),
+        Stage("making inputs", lambda m: replace(m, description=task.describe())),
+        Stage("making inputs", lambda m: replace(m, laid_out=task.candidate())),
     ]
 
 

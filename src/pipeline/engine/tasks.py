@@ -10,8 +10,6 @@ from pipeline.results.points import Point
 from pipeline.results.records import Record, StepInfo, Throughput
 from pipeline.runtime.context import Context
 
-MAKING_INPUTS = "making inputs"
-
 
 @dataclass(frozen=True)
 class Description:
@@ -38,4 +36,3 @@ class Task:
     devices: Sequence[jax.Device]
     describe: Callable[[], Description]
     candidate: Callable[[], Candidate]
-    first_stage: str = MAKING_INPUTS  # the name under which `describe` runs

@@ -1,9 +1,12 @@
-"""What a traced program is compared with, where there is no function to trace for one device."""
+"""What a traced program is compared with."""
+
+from dataclasses import replace
 
 import jax
 
 from pipeline.numerics.reference import Baseline
 from pipeline.program import meshes
+from pipeline.program.program import Program
 from pipeline.program.remesh import maps_over_devices
 from pipeline.program.unshard import unshard, unsharded_inputs
 from pipeline.runtime.executable import Executable
@@ -11,7 +14,16 @@ from pipeline.runtime.executable import Executable
 
 def as_written(sharded: Executable, device: jax.Device, doubt: str | None = None) -> Baseline:
     """The same trace on one device."""
-    program = sharded.program
+    alone = _on_device(sharded.program, sharded, device)
+    return Baseline(alone, "as_written", doubt, plays_devices=maps_over_devices(sharded.program.jaxpr))
+
+
+def on_another_mesh(program: Program, sharded: Executable, device: jax.Device) -> Baseline:
+    """`program` is the same code, traced for a mesh of one device."""
+    same_inputs = replace(program, mesh=sharded.program.mesh, inputs=sharded.program.inputs)
+    return Baseline(_on_device(same_inputs, sharded, device), "another_mesh")
+
+
+def _on_device(program: Program, sharded: Executable, device: jax.Device) -> Executable:
     mesh = meshes.build_mesh(dict.fromkeys(program.mesh.axis_names, 1), [device])
-    alone = Executable(lambda: unshard(program), unsharded_inputs(program), sharded.inputs, mesh)
-    return Baseline(alone, "as_written", doubt, plays_devices=maps_over_devices(program.jaxpr))
+    return Executable(lambda: unshard(program), unsharded_inputs(program), sharded.inputs, mesh)

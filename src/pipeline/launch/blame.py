@@ -10,7 +10,7 @@ from typing import Literal
 from pipeline.failures import about_xla
 from pipeline.launch import logs
 from pipeline.results.folder import SweepFolder
-from pipeline.results.launches import IMPORT, START, STORAGE_EXIT, WAIT, Exit, Launch, Outcome, log_path, tail
+from pipeline.results.launches import IMPORT, START, STORAGE_EXIT, WAIT, Exit, Launch, Outcome, tail
 from pipeline.results.location import LOCATING, Location
 from pipeline.results.points import Point
 from pipeline.results.records import FailureInfo
@@ -60,7 +60,7 @@ def settle(folder: SweepFolder, launch: Launch, job: str) -> Outcome | None:
         return None
     point, stage = active or (None, START)
     cause = min(_cause(launch, job, rank, exits, stage, point) for rank in exits)
-    where = failure(folder, stage, cause.rank, log_path(launch.path.parent, job, cause.rank), cause.details)
+    where = failure(folder, stage, cause.rank, launch.log(job, cause.rank), cause.details)
     if point is None:
         return Outcome(kind="cannot_start", reason=cause.reason, failure=where)
     if stage == LOCATING and (verdict := launch.verdict()) and verdict["id"] == point.id:
@@ -77,7 +77,7 @@ def settle(folder: SweepFolder, launch: Launch, job: str) -> Outcome | None:
 
 
 def storage_outcome(folder: SweepFolder, launch: Launch, job: str, rank: int) -> Outcome:
-    where = failure(folder, "", rank, log_path(launch.path.parent, job, rank))
+    where = failure(folder, "", rank, launch.log(job, rank))
     reason = f"rank {rank} cannot write to the sweep folder: a disk may be full, or a quota used up"
     return Outcome(kind="storage", reason=reason, failure=where)
 
@@ -93,7 +93,7 @@ def _cause(launch: Launch, job: str, rank: int, exits: dict[int, Exit], stage: s
         return _Cause(weight, fault["time"], rank, fault["reason"], fault["traceback"], fault["status"])
     if code is None:
         return _Cause(_CONSEQUENCE + 1, ended["time"], rank, f"Rank {rank} was stopped while {stage}.")
-    log = logs.last_words(log_path(launch.path.parent, job, rank))
+    log = logs.last_words(launch.log(job, rank))
     if code >= 0:
         words = _FATAL_LINE.sub(r"\1", log[-1]).strip()[:300].rstrip(".") if log and point is None else ""
         last = f": {words}" if words else ""

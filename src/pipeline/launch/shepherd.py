@@ -20,12 +20,15 @@ import psutil
 import submitit
 
 from pipeline import host_memory
-from pipeline.launch import blame, warm
+from pipeline.launch import blame, scripts, warm
 from pipeline.launch.batches import batches_of
 from pipeline.launch.jobs import environment, latest_number
+from pipeline.results.addresses import own_address
+from pipeline.results.assignment import Assignment
 from pipeline.results.files import keep_private
 from pipeline.results.folder import SweepFolder
 from pipeline.results.launches import START, Exit, Launch, Outcome, log_path
+from pipeline.results.points import Point
 from pipeline.timing_lock import SCRATCH_VARIABLE
 from pipeline.wording import format_bytes, listed
 
@@ -60,7 +63,7 @@ class _Shepherd:
         for number in itertools.count():
             launch = Launch.numbered(self._job_folder, self._restart, number)
             if self._rank == 0:
-                launch.begin(self._points_left())
+                launch.begin(self._next_points())
             elif not self._follow(launch, Launch.numbered(self._job_folder, self._restart, number - 1)):
                 return False
             if not launch.point_ids():
@@ -85,6 +88,16 @@ class _Shepherd:
         done = self._folder.recorded_ids()
         return [point.id for point in self._batch.points if point.id not in done]
 
+    def _next_points(self) -> list[str]:
+        """A script runs once in a process, so each of its points has a launch of its own."""
+        left = self._points_left()
+        of_workloads = [each for each in left if not self._script_point([each])]
+        return of_workloads or left[:1]
+
+    def _script_point(self, point_ids: list[str] | None) -> Point | None:
+        point = self._batch.point_with(point_ids[0]) if point_ids else None
+        return point if point and point.script else None
+
     def _follow(self, launch: Launch, previous: Launch) -> bool:
         """Wait for rank 0 to begin the launch."""
         first = not previous.path.exists()
@@ -97,6 +110,11 @@ class _Shepherd:
         return launch.point_ids() is not None
 
     def _start_worker(self, launch: Launch, lifeline: int) -> subprocess.Popen[bytes] | warm.Fork:
+        if point := self._script_point(launch.point_ids()):
+            settings = self._folder.manifest.rank_settings(self._job.job_id, self._rank, self._job.local_rank)
+            address = own_address(point.nodes, self._cluster.interface)
+            assignment = Assignment(point, settings, address, launch, self._folder.writer)
+            return scripts.start(assignment, self._worker_environment(), lifeline)
         words = [self._folder.path, launch.path, self._job.job_id, self._rank, self._job.local_rank, lifeline]
         arguments, env = ["pipeline.worker", *map(str, words)], self._worker_environment()
         # Forks share the seed of their hashes, which would hide a workload whose ranks disagree by it.
@@ -132,6 +150,8 @@ class _Shepherd:
         ended = Exit(time=time.time(), code=worker.returncode, reason=reason)
         with contextlib.suppress(OSError):
             os.killpg(worker.pid, signal.SIGKILL)
+        if self._script_point(launch.point_ids()):
+            scripts.end_children(launch, self._rank)
         if ended["code"] == -signal.SIGTERM:
             time.sleep(2)  # if the whole job is being ended, our own signal is on its way, and no point is to blame
         reaper.join()
@@ -171,7 +191,9 @@ class _Shepherd:
                 self._folder, "", missing[0], log_path(self._job_folder, self._job.job_id, missing[0])
             )
             return Outcome(kind="lost", reason=f"rank {listed(missing[:8])} fell silent", failure=failure)
-        if all(ended["code"] == 0 for ended in exits.values()) and not self._points_left():
+        if all(ended["code"] == 0 for ended in exits.values()) and set(self._points_left()).isdisjoint(
+            launch.point_ids() or ()
+        ):
             return None
         return blame.settle(self._folder, launch, self._job.job_id)
 

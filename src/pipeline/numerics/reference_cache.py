@@ -85,7 +85,7 @@ def recall(reference: Reference, cache: ReferenceCache) -> CachedOutputs | None:
         kept = dict(np.load(io.BytesIO(cache.content)))
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):  # a lost node can leave a stump
         return None
-    if kept["identity"].item() != reference.identity:
+    if kept["identity"].item() != reference.identity or "sensitivity" not in kept:  # as another version wrote it
         return None
     if kept.get("compiled_by") == _compiler() and kept["generator"].size:
         generating.unpack(kept["generator"].tobytes(), reference.inputs, reference.device)
@@ -94,7 +94,7 @@ def recall(reference: Reference, cache: ReferenceCache) -> CachedOutputs | None:
         Output(path, data.shape, data.dtype, None, [Shard("device 0", tuple((0, n) for n in data.shape), data)])
         for path, data in arrays.items()
     ]
-    sensitivity = {path: Gap(*pair) for path, pair in zip(arrays, kept["sway"].tolist(), strict=True)}
+    sensitivity = {path: Gap(*pair) for path, pair in zip(arrays, kept["sensitivity"].tolist(), strict=True)}
     return CachedOutputs(outputs, sensitivity, kept["unsharded_bytes"].item())
 
 

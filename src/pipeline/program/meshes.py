@@ -123,4 +123,6 @@ def describe(
         bytes=size_in_bytes(shape, dtype),
         spec=spec,
         shard_shape=None if sharding is None else list(sharding.shard_shape(tuple(shape))),
+        multiplied=None,
+        donation=None,
     )

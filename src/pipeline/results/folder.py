@@ -12,13 +12,14 @@ from pipeline.config import schema
 from pipeline.config.sections import Cluster, Config
 from pipeline.errors import UsageError
 from pipeline.privacy import Secrets, public_config, public_sweep
+from pipeline.results.assignment import RankSettings
 from pipeline.results.axes import Axes
 from pipeline.results.files import keep_private, names_in, read_json, write_atomically, write_json
 from pipeline.results.migration import Relabelling, upgraded_manifest, upgraded_sweep
 from pipeline.results.points import Point, WorkloadInfo
 from pipeline.results.records import FORMAT, Record, Results, SweepInfo
 from pipeline.results.validation import DamagedError, converted, migrated, valid_record
-from pipeline.wording import clipped
+from pipeline.results.writer import RecordWriter, record_path
 
 _OURS = (
     *("sweep.json", "config.yaml", "results.json", "results.csv", "report.html"),
@@ -45,6 +46,12 @@ class Manifest:
         """What the point's ranks are given, secrets included. A plan for a cluster runs here, without the nodes'."""
         cluster = self.config.cluster
         return ({} if self.planning and cluster.kind == "slurm" else cluster.env) | point.variables
+
+    def rank_settings(self, job: str, rank: int, local_rank: int) -> RankSettings:
+        config = self.config
+        return RankSettings(
+            job, rank, local_rank, self.platform, config.device_memory, config.cluster.startup_timeout_s, config.profile
+        )
 
     @cached_property
     def config(self) -> Config:
@@ -179,22 +186,12 @@ class SweepFolder:
     def stored_results(self) -> Results | None:
         return read_results(self.path / "results.json")
 
+    @property
+    def writer(self) -> RecordWriter:
+        return RecordWriter(self.path, self.manifest.secrets)
+
     def write_record(self, record: Record) -> None:
-        """With its texts free of secrets, and cut to a size that can be shown. The rank's log has them whole."""
-        record = self.manifest.secrets.scrubbed_record(record)
-        record["reason"] = record["reason"] and clipped(record["reason"])
-        if failure := record["failure"]:
-            record["failure"] = failure | {"traceback": failure["traceback"] and clipped(failure["traceback"])}
-        write_json(self._record_path(record["id"]), record)
-
-    def write_program(self, point_id: str, text: str) -> None:
-        write_atomically(self.path / "programs" / f"{point_id}.txt", text, durable=False)
-
-    def write_trace(self, point_id: str, trace: bytes) -> str:
-        """Returns its path within the folder."""
-        name = f"traces/{point_id}.json.gz"
-        write_atomically(self.path / name, trace, durable=False)
-        return name
+        self.writer.write_record(record)
 
     def write_answer(self, name: str, content: bytes) -> None:
         write_atomically(self.jobs / "answers" / f"{name}.npz", content, durable=False)
@@ -263,7 +260,7 @@ class SweepFolder:
         return point.record("skipped" if point.skipped else "pending", self.manifest.platform, point.skipped)
 
     def _record_path(self, point_id: str) -> Path:
-        return self.path / "points" / f"{point_id}.json"
+        return record_path(self.path, point_id)
 
 
 def read_results(path: Path) -> Results | None:

@@ -129,6 +129,13 @@ class Launch:
     def write_fault(self, rank: int, fault: RankFault) -> None:
         write_json(self.path / f"fault-{rank}.json", fault, mode=0o600)
 
+    def script_log(self, rank: int) -> Path:
+        """A script has a launch of its own for each point, and its output goes here."""
+        return self.path / f"script-{rank}.log"
+
+    def log(self, job: str, rank: int) -> Path:
+        return self.script_log(rank) if self.has(self.script_log(rank).name) else log_path(self.path.parent, job, rank)
+
     def stack_path(self, rank: int) -> Path:
         """Empty, unless the rank ran out of time: then it holds where each thread was."""
         return self.path / f"stack-{rank}.txt"

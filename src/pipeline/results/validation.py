@@ -4,8 +4,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import msgspec
-
 from pipeline.results.files import read_json
 from pipeline.results.migration import upgraded_record
 from pipeline.results.records import Record
@@ -18,6 +16,8 @@ class DamagedError(ValueError):
 
 
 def converted(content: object, kind: type[T]) -> T:
+    import msgspec  # here, since a script's rank only writes, and runs in a Python that may not have it
+
     try:
         return msgspec.convert(content, kind)
     except msgspec.ValidationError as error:

@@ -10,14 +10,14 @@ from typing import TypeVar
 
 from pipeline import timing_lock
 from pipeline.engine import stages
-from pipeline.engine.measurement import Measurement, Stage, ended, run_stages
+from pipeline.engine.measurement import Measurement, Stage, run_stages
 from pipeline.engine.profiling import profile
 from pipeline.engine.tasks import Task
 from pipeline.engine.timing import Stopwatch
 from pipeline.failures import PointEndedError
-from pipeline.results.folder import SweepFolder
 from pipeline.results.location import LOCATING
 from pipeline.results.points import Point
+from pipeline.results.writer import RecordWriter
 from pipeline.runtime.environment import DeviceEnvironment
 from pipeline.worker.watch import Watch
 
@@ -27,7 +27,7 @@ T = TypeVar("T")
 class Runner:
     def __init__(
         self,
-        folder: SweepFolder,
+        writer: RecordWriter,
         site: DeviceEnvironment,
         watch: Watch,
         log_of: Callable[[int], str],
@@ -35,7 +35,7 @@ class Runner:
         profiles: bool,
     ) -> None:
         self.site, self.ranks = site, watch.ranks
-        self._folder, self._watch, self._log_of, self._profiles = folder, watch, log_of, profiles
+        self._writer, self._watch, self._log_of, self._profiles = writer, watch, log_of, profiles
 
     def shared_stage(self, points: Sequence[Point], name: str, work: Callable[[], T]) -> T | None:
         """None if it ended the points; their records are then written."""
@@ -44,7 +44,7 @@ class Runner:
         except PointEndedError as end:
             for point in points if self.ranks.leads else ():
                 blank = point.record("pending", self.site.platform) | {"environment": self.site.environment}
-                self._folder.write_record(ended(blank, end.failure, self._log_of))
+                self._writer.write_record(end.failure.added_to(blank, self._log_of))
             return None
 
     def plan(self, tasks: Iterable[Task]) -> None:
@@ -87,7 +87,7 @@ class Runner:
         return self._continued(m, [Stage("timing", stage)]) is not None
 
     def _profiled(self, stopwatch: Stopwatch, m: Measurement) -> Measurement:
-        store = functools.partial(self._folder.write_trace, m.task.point.id)
+        store = functools.partial(self._writer.write_trace, m.task.point.id)
         return replace(m, profile=profile(m, stopwatch.arguments, store))
 
     def _continued(self, m: Measurement, further: Iterable[Stage]) -> Measurement | None:
@@ -106,11 +106,11 @@ class Runner:
     def _write(self, m: Measurement) -> None:
         if self.ranks.leads:
             self._write_program(m)
-            self._folder.write_record(m.record(self._log_of))
+            self._writer.write_record(m.record(self._log_of))
 
     def _write_program(self, m: Measurement) -> None:
         if m.program_text:
-            self._folder.write_program(m.task.point.id, m.program_text)
+            self._writer.write_program(m.task.point.id, m.program_text)
 
 
 def _groups_that_fit(measurements: list[Measurement]) -> Iterator[list[Measurement]]:

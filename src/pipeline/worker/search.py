@@ -19,7 +19,6 @@ from pathlib import Path
 
 import jax
 
-from pipeline.engine.measurement import ended
 from pipeline.failures import describe_error
 from pipeline.frontends.workload.building import read_workload
 from pipeline.frontends.workload.source import FrozenSource
@@ -33,7 +32,7 @@ from pipeline.results.points import Point
 from pipeline.results.searches import Request, found_point
 from pipeline.runtime.context import Context
 from pipeline.runtime.process_group import ProcessGroup
-from pipeline.worker import startup
+from pipeline.worker import planning as plans
 
 _MOST_GROWTH, _MOST_VIRTUAL_DEVICES = 16, 2048  # CPU devices cannot be added once a larger count turns out to be needed
 
@@ -94,7 +93,7 @@ class _Cell:
         manifest, point = self._folder.manifest, self._point
         may_grow = manifest.config.device_memory or manifest.config.target.limit_bytes
         most = min(point.devices * _MOST_GROWTH, _MOST_VIRTUAL_DEVICES) if may_grow else point.devices
-        site = startup.start_for_plan(manifest, [replace(point, devices=most)], "search")
+        site = plans.start_for_plan(manifest, [replace(point, devices=most)], "search")
         jax.config.update("jax_enable_x64", self._info.x64)
         source = FrozenSource(Path(self._info.path), self._folder.source / point.workload)
         workload = read_workload(source.load(), point.arguments, site.devices[0])
@@ -116,7 +115,7 @@ class _Cell:
 
     def _devices(self, count: int) -> list[jax.Device]:
         point = replace(self._point, devices=count, nodes=-(-count * self._point.nodes // self._point.devices))
-        devices = startup.devices_for_plan(self._folder.manifest, point)
+        devices = plans.devices_for_plan(self._folder.manifest, point)
         if len(devices) < count:
             raise ValueError(f"there are only {len(devices)} devices")
         return devices
@@ -127,7 +126,7 @@ class _Cell:
 
     def _write(self, result: Planned) -> None:
         if result.program_text:
-            self._folder.write_program(result.record["id"], result.program_text)
+            self._folder.writer.write_program(result.record["id"], result.program_text)
         self._folder.write_record(result.record)
 
     def _fail(self, error: Exception) -> None:
@@ -135,7 +134,7 @@ class _Cell:
         failure = describe_error(error, "tracing", 0)
         own = [point for point in self._folder.manifest.points if point.id in self._request["own"]]
         for point in (found_point(self._point, 1), *own):
-            self._folder.write_record(ended(point.record("pending", self._folder.manifest.platform), failure))
+            self._folder.write_record(failure.added_to(point.record("pending", self._folder.manifest.platform)))
 
     @property
     def _left_s(self) -> float | None:

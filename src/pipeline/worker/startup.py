@@ -4,71 +4,49 @@ import io
 import logging
 import os
 import socket
+from collections.abc import Callable
 
 import jax
-import psutil
 
 from pipeline import host_memory, private_jax, provenance
 from pipeline.drivers import why_no_gpu
 from pipeline.failures import PointError
-from pipeline.program.offline import target_devices
-from pipeline.results.folder import Manifest
+from pipeline.results.assignment import RankSettings
 from pipeline.results.points import Point
 from pipeline.runtime.environment import DeviceEnvironment, environment
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.wording import counted
 
-_LOOPBACK = "127.0.0.1"
 
-
-def own_address(nodes: int, interface: str | None) -> str:
-    if nodes == 1:
-        return _LOOPBACK
-    if interface is None:
-        return socket.gethostbyname(socket.gethostname())
-    addresses = [a.address for a in psutil.net_if_addrs().get(interface, []) if a.family == socket.AF_INET]
-    if not addresses:
-        raise PointError(f"{socket.gethostname()} has no IPv4 address on cluster.interface={interface}.")
-    return addresses[0]
-
-
-def start_for_plan(manifest: Manifest, points: list[Point], job: str) -> DeviceEnvironment:
-    target, most = manifest.config.target, max(point.devices for point in points)
-    _configure(cpu_devices=most if target.platform == "cpu" else 1)
-    place = environment(target.name, [socket.gethostname()], job, virtual=target.platform == "cpu")
-    limit = manifest.config.device_memory or target.limit_bytes
-    devices = jax.devices() if target.platform == "cpu" else target_devices(target, 1)
-    return DeviceEnvironment(devices, limit, host_memory.available_bytes(), 1, 1, place, target)
-
-
-def devices_for_plan(manifest: Manifest, point: Point) -> list[jax.Device]:
-    if manifest.config.target.platform == "cpu":
-        return jax.devices()[: point.devices]
-    per_node = point.devices // point.nodes if manifest.config.cluster.kind == "slurm" else None
-    return target_devices(manifest.config.target, point.devices, per_node)
-
-
-def start_for_run(
-    manifest: Manifest, point: Point, ranks: ProcessGroup, local_rank: int, address: str, job: str
-) -> DeviceEnvironment:
-    on_gpu = manifest.platform == "gpu"
+def join(
+    settings: RankSettings,
+    point: Point,
+    ranks: ProcessGroup,
+    address: str,
+    initialize: Callable[..., None] | None = None,
+) -> None:
+    """Before JAX starts its backends. `initialize` is that of `jax.distributed`, where a script's does nothing."""
+    on_gpu = settings.platform == "gpu"
     mine = point.devices // point.processes
-    _configure(cpu_devices=1 if on_gpu else mine)
+    configure(cpu_devices=1 if on_gpu else mine)
     # Left to itself, JAX takes one GPU for each process under SLURM, and all of them elsewhere.
-    visible = [card for card in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if card]
-    first = 0 if len(visible) == mine else local_rank * mine  # a site may show each task only its own
-    card_numbers = list(range(first, first + mine))
-    jax.config.update("jax_cuda_visible_devices", ",".join(map(str, card_numbers)))
-    print(f"rank {ranks.rank} of {ranks.size} on {socket.gethostname()}: {manifest.platform} devices {card_numbers}")
+    visible = [gpu for gpu in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if gpu]
+    first = 0 if len(visible) == mine else settings.local_rank * mine  # a site may show each task only its own
+    gpu_numbers = list(range(first, first + mine))
+    jax.config.update("jax_cuda_visible_devices", ",".join(map(str, gpu_numbers)))
+    print(f"rank {ranks.rank} of {ranks.size} on {socket.gethostname()}: {settings.platform} devices {gpu_numbers}")
     if not on_gpu and ranks.size > 1 and mine > 1:
         # XLA's CPU runtime has one thread for each core or device. Calls that wait for a place in its queue can take
         # them all, and leave none for the collective that they are waiting behind.
         os.environ.setdefault("PJRT_NPROC", str(max(provenance.cpu_count(), 2 * mine)))
     if ranks.size > 1:
-        _join(ranks, address, card_numbers, manifest.config.cluster.startup_timeout_s)
-    local = _local_devices(mine, on_gpu)
+        _connect(initialize or jax.distributed.initialize, ranks, address, gpu_numbers, settings.startup_timeout_s)
 
-    limit = manifest.config.device_memory or (local[0].memory_stats() or {}).get("bytes_limit")
+
+def site_for_run(settings: RankSettings, point: Point, ranks: ProcessGroup) -> DeviceEnvironment:
+    on_gpu = settings.platform == "gpu"
+    local = _local_devices(point.devices // point.processes, on_gpu)
+    limit = settings.device_memory or (local[0].memory_stats() or {}).get("bytes_limit")
     hosts, limits, free = zip(
         *ranks.all_gather((socket.gethostname(), limit, host_memory.available_bytes())), strict=True
     )
@@ -79,11 +57,11 @@ def start_for_run(
         host_bytes=min(free),
         devices_per_host=point.devices // point.nodes,
         processes_per_host=point.processes // point.nodes,
-        environment=ranks.broadcast(environment(kind, list(dict.fromkeys(hosts)), job, virtual=not on_gpu)),
+        environment=ranks.broadcast(environment(kind, list(dict.fromkeys(hosts)), settings.job, virtual=not on_gpu)),
     )
 
 
-def _configure(cpu_devices: int) -> None:
+def configure(cpu_devices: int) -> None:
     jax.config.update("jax_num_cpu_devices", cpu_devices)
     # Else a user's persistent cache hands back programs with the source lines of an older file.
     jax.config.update("jax_compilation_cache_include_metadata_in_key", True)
@@ -91,7 +69,9 @@ def _configure(cpu_devices: int) -> None:
     jax.config.update("jax_enable_preemption_service", False)
 
 
-def _join(ranks: ProcessGroup, address: str, card_numbers: list[int], timeout_s: float) -> None:
+def _connect(
+    initialize: Callable[..., None], ranks: ProcessGroup, address: str, gpu_numbers: list[int], timeout_s: float
+) -> None:
     with socket.socket() as reservation:
         if ranks.leads:
             # Two coordinators can bind one port without an error, and their jobs then mix. While this socket holds
@@ -101,12 +81,12 @@ def _join(ranks: ProcessGroup, address: str, card_numbers: list[int], timeout_s:
         coordinator = ranks.broadcast(f"{address}:{reservation.getsockname()[1]}")
         _bypass_proxy(coordinator.rpartition(":")[0])
         private_jax.bind_cpu_collectives_to(address)
-        jax.distributed.initialize(
+        initialize(
             coordinator_address=coordinator,
             coordinator_bind_address=coordinator,
             num_processes=ranks.size,
             process_id=ranks.rank,
-            local_device_ids=card_numbers,
+            local_device_ids=gpu_numbers,
             cluster_detection_method="deactivate",  # detection can query cloud metadata addresses
             initialization_timeout=max(1, int(timeout_s)),
         )

@@ -12,7 +12,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from pipeline.engine.tasks import Description, Task
 from pipeline.frontends import functions
-from pipeline.frontends.baselines import as_written
+from pipeline.frontends.baselines import as_written, on_another_mesh
 from pipeline.frontends.library.placement import given_specs
 from pipeline.frontends.library.subject import Subject, WithUpdates, concrete_meshes, pure, with_jit_options
 from pipeline.frontends.workload import contract
@@ -60,7 +60,7 @@ def task_for(
     def baseline(device: jax.Device) -> Baseline:
         if (traced := alone() if maps_over_devices(program.jaxpr) else None) is None:
             return as_written(executable, device, _ONLY_AS_WRITTEN if maps_over_devices(program.jaxpr) else None)
-        return replace(as_written(Executable.of(traced, inputs, _of_ones(mesh)), device), compared="another_mesh")
+        return on_another_mesh(traced, executable, device)
 
     def reference(fn: Callable[..., object], device: jax.Device) -> Executable:
         one = meshes.build_mesh(dict.fromkeys(mesh.shape, 1), [device])

@@ -148,6 +148,12 @@ def backward_functions_keep_their_lines(scope: str) -> Iterator[None]:
         yield
 
 
+def keep_lines_of_backward_functions(scope: str) -> None:
+    """The same for good, in every thread."""
+    _intercept_backward_functions()
+    _BACKWARD_SCOPE.set_global(scope)
+
+
 @functools.cache
 def _intercept_backward_functions() -> None:
     def with_own_lines(rule: Callable[..., Any], *arguments: Any, **params: Any) -> Any:

@@ -1,0 +1,101 @@
+"""A script's step, as the engine takes it."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+from jax.sharding import Mesh
+
+from pipeline.engine.tasks import Description, Task
+from pipeline.failures import NotApplicableError
+from pipeline.frontends.baselines import as_written, on_another_mesh
+from pipeline.frontends.script.choosing import Seen, Taken
+from pipeline.frontends.script.programs import program_of
+from pipeline.frontends.script.second_run import NoSecondRunError, SecondRun
+from pipeline.frontends.script.snapshots import as_inputs
+from pipeline.numerics.problem import Candidate, Problem
+from pipeline.numerics.reference import Baseline, Computation
+from pipeline.private_jax.calls import Function
+from pipeline.program import meshes
+from pipeline.program.program import Program
+from pipeline.program.remesh import maps_over_devices
+from pipeline.program.unshard import unshard
+from pipeline.results.points import Point
+from pipeline.results.records import OtherProgram, StepInfo, Throughput
+from pipeline.runtime.context import Context
+from pipeline.runtime.executable import Arguments, Definition, Executable
+from pipeline.runtime.inputs import Inputs
+
+_ONLY_AS_WRITTEN = (
+    "Its copies agree, and the compiler kept to what is written. But the collectives in its shard_map can be checked "
+    "only against the script run for one device, and "
+)
+
+
+class _AsTheScriptCallsIt(Executable):
+    """An array that the script passes again and again without placing it is copied at every call, here too."""
+
+    def __init__(self, program: Program, inputs: Inputs, mesh: Mesh, taken: Taken) -> None:
+        super().__init__(lambda: program, program.inputs, inputs, mesh, Definition(taken.call.function.name))
+        self._unplaced = {
+            n: taken.call.arguments[n] for n in taken.repeated if mesh.size > 1 and not program.inputs[n].donated
+        }
+
+    def arguments(self, placed: Sequence[jax.Array]) -> Arguments:
+        return tuple(self._unplaced.get(position, array) for position, array in enumerate(placed))
+
+
+def task_for(
+    point: Point,
+    context: Context,
+    taken: Taken,
+    others: Sequence[Seen],
+    second_run: SecondRun,
+    source_of: Callable[[Function], str | None],
+) -> Task:
+    function, script = taken.call.function, second_run.script
+    listed = [OtherProgram(name=s.function.name, source=source_of(s.function), calls=s.calls) for s in others]
+    step = StepInfo(name=function.name, source=source_of(function), call=taken.number, others=listed)
+    work = next((Throughput(unit=unit, per_call=amount, per_s=None) for unit, amount in script.work.items()), None)
+    description = Description((), step["source"], work, step)
+    return Task(
+        point, context, context.site.devices, lambda: description, lambda: _candidate(context, taken, second_run)
+    )
+
+
+def _candidate(context: Context, taken: Taken, second_run: SecondRun) -> Candidate:
+    site = context.site
+    mesh = taken.mesh or meshes.build_mesh({"x": 1}, site.devices[:1])
+    if mesh.size != len(site.devices):
+        raise NotApplicableError(
+            f"The script's step runs on the mesh {dict(mesh.shape)}, and so on {mesh.size} of the "
+            f"{len(site.devices)} devices; give devices={mesh.size}."
+        )
+    program = program_of(taken.call, taken.shardings, mesh)
+    fits_one = sum(leaf.bytes for leaf in program.inputs) <= site.room_bytes(busy_devices=1)
+    inputs = as_inputs(program.inputs, taken.snapshots, context.ranks, gather=fits_one)
+    taken.snapshots.clear()
+    executable = _AsTheScriptCallsIt(program, inputs, mesh, taken)
+    # A pmap means vmap over its axis, and without a shard_map the mesh has no part in what is computed.
+    needs_second_run = maps_over_devices(program.jaxpr) and not taken.call.is_pmap
+
+    @functools.cache
+    def second() -> Program | str:
+        try:
+            return second_run.program(program, site.devices[0]) if fits_one else "its inputs do not fit there"
+        except NoSecondRunError as error:
+            return f"in that run {error}"
+
+    def baseline(device: jax.Device) -> Baseline:
+        if not needs_second_run:
+            return as_written(executable, device)
+        if isinstance(found := second(), str):
+            return as_written(executable, device, f"{_ONLY_AS_WRITTEN}{found}.")
+        return on_another_mesh(found, executable, device)
+
+    def on_one_device() -> Program | None:
+        if not maps_over_devices(program.jaxpr):
+            return unshard(program)
+        return found if needs_second_run and isinstance(found := second(), Program) else None
+
+    return Candidate(Problem(Computation(inputs, baseline), context), executable, on_one_device)
