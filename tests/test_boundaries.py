@@ -15,22 +15,23 @@ SWEEP = {"results", "targets", "analysis", "findings", "config", "launch", "repo
 UNDER_MLFLOW = {"fastapi", "requests", "sqlalchemy", "starlette", "urllib3", "uvicorn", "yaml"}
 # For each package: the others that it may import, and the libraries.
 PACKAGES = {
-    "results": ({"config"}, {"yaml", "msgspec"}),
+    "private_jax": (set(), {*JAX, "jaxlib"}),
+    "results": ({"config"}, {"yaml", "msgspec", "psutil"}),
     "targets": ({"results"}, set()),
     "ops": (set(), JAX),
     "hlo": ({"results"}, JAX),
     "cost": ({"results", "targets", "hlo"}, set()),
     "analysis": ({"results", "targets", "hlo", "findings"}, set()),
-    "program": ({*ENGINE, "frontends"}, JAX),
-    "runtime": ({*ENGINE, "frontends"}, JAX),
-    "numerics": ({*ENGINE, "frontends"}, JAX),
-    "localize": ({*ENGINE, "frontends"}, JAX),
-    "findings": ({*ENGINE, "frontends"}, JAX),
-    "engine": ({*ENGINE, "frontends"}, JAX),
-    "layouts": ({*ENGINE, "engine", "frontends"}, JAX),
-    "frontends": ({*ENGINE, "engine", "layouts"}, JAX),
+    "program": ({"private_jax", "results", "targets"}, JAX),
+    "runtime": ({"private_jax", "results", "targets", "program", "hlo"}, JAX),
+    "numerics": ({"results", "program", "runtime", "hlo"}, JAX),
+    "localize": ({"results", "program", "runtime", "hlo", "numerics"}, JAX),
+    "findings": ({"results", "program", "runtime", "hlo", "cost", "analysis"}, JAX),
+    "engine": (ENGINE, JAX),
+    "layouts": ({*ENGINE, "private_jax", "engine", "frontends"}, JAX),
+    "frontends": ({*ENGINE, "private_jax", "engine", "layouts"}, JAX),
     "config": ({"results", "targets"}, {"hydra", "omegaconf", "yaml"}),
-    "worker": ({*ENGINE, "engine", "layouts", "frontends"}, {*JAX, "psutil"}),
+    "worker": ({*ENGINE, "private_jax", "engine", "layouts", "frontends"}, JAX),
     "launch": ({"results", "config"}, {"submitit", "psutil"}),
     "report": ({"results", "analysis", "findings"}, {"matplotlib", "jinja2", "markupsafe"}),
     "tracking": ({"results", "analysis", "report"}, {"mlflow", "filelock", *UNDER_MLFLOW}),
@@ -72,8 +73,10 @@ def test_a_process_imports_only_what_it_needs(modules, barred):
     assert barred & set(loaded.split()) == set()
 
 
-def test_private_jax_is_used_in_one_module():
+def test_private_jax_is_used_in_one_place():
     users = [
-        path.name for path in PACKAGE.rglob("*.py") if re.search(r"jax(lib)?(\.| import )_(?!_)", path.read_text())
+        path.relative_to(PACKAGE).parts[0]
+        for path in PACKAGE.rglob("*.py")
+        if re.search(r"jax(lib)?(\.| import )_(?!_)", path.read_text())
     ]
-    assert users == ["private_jax.py"]
+    assert set(users) == {"private_jax"}

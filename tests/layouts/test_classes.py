@@ -7,8 +7,8 @@ from jax import P
 
 from pipeline.layouts import Layout
 from pipeline.layouts.anatomy import Traces
-from pipeline.program.meshes import abstract_mesh
 from pipeline.layouts.candidates import mesh_shapes
+from pipeline.program.meshes import abstract_mesh
 
 
 def shapes(**named):

@@ -20,6 +20,7 @@ from pipeline.errors import UsageError
 from pipeline.launch import hardware
 from pipeline.launch.inspection import inspect_as_the_nodes_would
 from pipeline.launch.sbatch import named_cluster
+from pipeline.launch.scripts import refuse_unfit_interpreters
 from pipeline.launch.xla_flags import refuse_bad_flags
 from pipeline.privacy import Secrets, holds_a_label
 from pipeline.results.axes import file_safe
@@ -70,6 +71,7 @@ def _create_sweep(verb: Verb, composed: Composed) -> tuple[SweepFolder, list[str
         environment |= named_cluster() if cluster.kind == "slurm" else {}
         swept = {point.env.get("XLA_FLAGS", "") for point in points}
         refuse_bad_flags([own_flags, *grid.flag_sets(config.grids).values(), *swept], cluster)
+        refuse_unfit_interpreters(points, os.environ | cluster.env)
         sweep = SweepInfo(
             id=sweep_id,
             name=composed.name,

@@ -33,4 +33,6 @@ def program_of(call: Call, held: Sequence[Sharding | None], mesh: Mesh) -> Progr
     closed_over = range(len(inputs) - call.in_tree.num_leaves)
     in_tree = jax.tree.structure((*closed_over, *positional, *(keywords[name] for name in sorted(keywords))))
     trees = in_tree, jax.tree.structure(results)
-    return without_refs(Program(call.jaxpr, mesh.abstract_mesh, tuple(inputs), tuple(outputs), *trees, call.compiler_options))
+    return without_refs(
+        Program(call.jaxpr, mesh.abstract_mesh, tuple(inputs), tuple(outputs), *trees, call.compiler_options)
+    )
