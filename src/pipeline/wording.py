@@ -1,7 +1,7 @@
 """Numbers and lists as they appear in sentences."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 _SUFFIXES = (("G", 10**9), ("Gi", 2**30), ("M", 10**6), ("Mi", 2**20), ("k", 10**3), ("Ki", 2**10))
 
@@ -63,6 +63,11 @@ def listed(items: Iterable[object], conjunction: str = "and") -> str:
     """'a, b and c'."""
     *most, last = [str(item) for item in items] or [""]
     return f"{', '.join(most)} {conjunction} {last}" if most else last
+
+
+def mesh_in_words(mesh: Mapping[str, int], separator: str = ", ") -> str:
+    """'data=2, model=4'. Axes of length 1 shard nothing and are left out, so it is empty for one device."""
+    return separator.join(f"{axis}={length}" for axis, length in mesh.items() if length != 1)
 
 
 def suggestion(name: str, choices: Iterable[str]) -> str:
