@@ -4,9 +4,10 @@ import contextlib
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from pathlib import PurePath
 
 import jax
+
+from pipeline.ownership import place
 
 # JAX reports this also when its persistent cache has the program, which is then still traced and lowered.
 _COMPILED = "/jax/core/compile/backend_compile_duration"
@@ -21,7 +22,7 @@ def watched(is_user_file: Callable[[str], bool]) -> Iterator[list[str | None]]:
     def listen(event: str, duration_secs: float, **details: str | int) -> None:
         if event == _COMPILED:
             frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None)]
-            line = next((f"{PurePath(file).name}:{line}" for file, line in frames if is_user_file(file)), None)
+            line = next((place(file, line) for file, line in frames if is_user_file(file)), None)
             if threading.get_ident() == caller:  # other threads make the next point's inputs
                 lines.append(line)
 

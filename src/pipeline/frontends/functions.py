@@ -4,14 +4,13 @@ import contextlib
 import inspect
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.tree_util import PyTreeDef
 
-from pipeline import private_jax
+from pipeline import ownership, private_jax
 from pipeline.program import meshes
 from pipeline.program.compilation import in_mesh
 from pipeline.program.equations import OWN_BACKWARD
@@ -77,7 +76,7 @@ def file_of(fn: Callable[..., object]) -> tuple[str, int] | None:
 
 def defined_at(fn: Callable[..., object], is_user_file: Callable[[str], bool]) -> str | None:
     place = file_of(fn)
-    return f"{Path(place[0]).name}:{place[1]}" if place and is_user_file(place[0]) else None
+    return ownership.place(*place) if place and is_user_file(place[0]) else None
 
 
 def parameter_names(fn: Callable[..., object]) -> list[str]:

@@ -4,9 +4,9 @@ import collections
 import re
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from pathlib import PurePath
 
 from pipeline.hlo.module import HloModule, Instruction, integer_field, unquote
+from pipeline.ownership import place
 
 _FRAME = re.compile(r"\bstack_frame_id=(\d+)")
 _Edges = dict[Instruction, list[Instruction]]
@@ -97,12 +97,12 @@ def _spread(own: dict[Instruction, int], edges: _Edges) -> dict[Instruction, int
 def _user_lines(tables: dict[str, dict[int, str]], is_user_file: Callable[[str], bool]) -> dict[int, str]:
     """For each stack frame, the innermost line in a user's file at or above it."""
     paths = {number: unquote(row) for number, row in tables.get("FileNames", {}).items()}
-    names = {number: PurePath(path).name for number, path in paths.items() if is_user_file(path)}
+    names = {number: path for number, path in paths.items() if is_user_file(path)}
     locations = {}
     for number, row in tables.get("FileLocations", {}).items():
         name, line = names.get(integer_field(row, "file_name_id") or 0), integer_field(row, "line")
         if name and line:
-            locations[number] = f"{name}:{line}"
+            locations[number] = place(name, line)
 
     frames = tables.get("StackFrames", {})
     # XLA prints parent_frame_id one too high. The first frame has no parent, so it shows by how much.

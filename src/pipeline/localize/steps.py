@@ -4,13 +4,13 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 from types import CodeType
 from typing import Any
 
 import numpy as np
 from jax.extend import core
 
+from pipeline import ownership
 from pipeline.localize.grid import Grid
 from pipeline.localize.limits import UntoldError
 from pipeline.program import collectives
@@ -36,7 +36,7 @@ class Frame:
     column: int | None
 
     def __str__(self) -> str:
-        return f"{Path(self.file).name}:{self.line}"
+        return ownership.place(self.file, self.line)
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,11 @@ import functools
 import linecache
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import PurePath
 from typing import Any
 
 from jax.extend import core
+
+from pipeline import ownership
 
 # The name scope of a custom gradient's backward function, which is the user's own writing.
 OWN_BACKWARD = "own_backward"
@@ -22,7 +23,7 @@ class Span:
 
     @property
     def source(self) -> str:
-        return f"{PurePath(self.file).name}:{self.position[0]}"
+        return ownership.place(self.file, self.position[0])
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,9 +10,9 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
+from pipeline import ownership
 from pipeline.failures import PointEndedError, PointError, raised
 from pipeline.frontends.script.running import NO_PROGRAM, Ending, OurModules, after_import, first_on_path, run_as_main
 from pipeline.ownership import UsersFiles
@@ -168,7 +168,7 @@ class _ScriptPoint:
         return task_for(self._point, context, taken, chooser.others, second_run, self._source_of)
 
     def _source_of(self, function: "Function") -> str | None:
-        return f"{Path(function.file).name}:{function.line}" if function.file else None
+        return ownership.place(function.file, function.line) if function.file else None
 
     def _own_failure(self, error: BaseException) -> PointError:
         sys.stdout.flush()

@@ -6,11 +6,11 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import PurePath
 from typing import Any
 
 import jax
 
+from pipeline import ownership
 from pipeline.hlo.signature import Layout
 from pipeline.program import meshes
 from pipeline.program.equations import syntax
@@ -75,7 +75,7 @@ class Definitions:
 
     def line_of(self, key: str) -> str | None:
         line = self._file and _line(self._file, key, None if self._in_constants else self._variant or "")
-        return f"{PurePath(self._file).name}:{line}" if self._file and line else None
+        return ownership.place(self._file, line) if self._file and line else None
 
     def setting(self, key: str, value: str) -> Edit:
         form = f"{key.upper()} = {value}" if self._in_constants else f'"{key}": {value}' if self._file else None

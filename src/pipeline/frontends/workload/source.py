@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from types import CodeType, ModuleType
 
-from pipeline.ownership import is_library
+from pipeline.ownership import calling_packages, is_installed_model, is_library, package_of
 from pipeline.results.files import write_atomically
 
 _OUTSIDE = "_outside"  # holds the user's modules that are not below the workload's folder
@@ -26,6 +26,7 @@ class FrozenSource(importlib.abc.MetaPathFinder):
         self._files: set[str] = set()
         self._modules: set[str] = set()
         self._folders: list[str] = []
+        self._callers = calling_packages()  # on every stack, and no part of the workload
 
     def load(self) -> ModuleType:
         sys.path.append(str(self._copies))  # for a neighbour that has since been deleted
@@ -47,7 +48,7 @@ class FrozenSource(importlib.abc.MetaPathFinder):
             sys.modules.pop(name, None)
 
     def is_user_file(self, filename: str) -> bool:
-        return filename in self._files
+        return filename in self._files or (is_installed_model(filename) and package_of(filename) not in self._callers)
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
