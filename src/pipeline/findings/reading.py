@@ -10,13 +10,13 @@ import jax
 from pipeline.cost import predict
 from pipeline.findings.memory_breakdown import memory_breakdown
 from pipeline.hlo.collectives import collectives_of
-from pipeline.hlo.flow import Value
+from pipeline.hlo.flow import HloValue
 from pipeline.hlo.memory import CompiledMemory, compiled_memory
 from pipeline.hlo.module import parse_module
 from pipeline.hlo.peak import temporaries_at_peak
 from pipeline.hlo.purposes import Purpose, Purposes
 from pipeline.hlo.shapes import arrays_in
-from pipeline.hlo.signature import Layout, layout_of, read_arguments
+from pipeline.hlo.signature import ShardedAxes, layout_of, read_arguments
 from pipeline.hlo.sources import Sources
 from pipeline.program.equations import CONSTRAINTS, Equation, Equations
 from pipeline.program.offline import cards_per_node
@@ -82,7 +82,7 @@ class Reading:
         self.purposes = Purposes(self._hlo, found, self.arguments, self.mesh_shape)
         self.collectives = [(collective, self.purposes.of.get(each)) for each, collective in found.items()]
         self.equations = Equations(jaxpr.jaxpr if (jaxpr := executable.compiled_jaxpr) else None, is_user_file)
-        self.constraints: dict[Value, Equation] = {}  # by the gather that each causes
+        self.constraints: dict[HloValue, Equation] = {}  # by the gather that each causes
 
     def compilation(self) -> Compilation:
         sizes, flow = _sizes(self.executable, self.compiled), self.purposes.flow
@@ -129,13 +129,13 @@ class Reading:
         return collective
 
     @cached_property
-    def _layouts_asked(self) -> list[tuple[Equation, Layout]]:
+    def _layouts_asked(self) -> list[tuple[Equation, ShardedAxes]]:
         specs = [
             (e, getattr(e.eqn.params[CONSTRAINTS[e.name]], "spec", None)) for e in self.equations.named(*CONSTRAINTS)
         ]
         return [(e, layout_of(spec, len(e.shape), self.mesh_shape)) for e, spec in specs if e.span and spec is not None]
 
-    def _splits_features(self, gather: Value) -> bool:
+    def _splits_features(self, gather: HloValue) -> bool:
         """Whether the user pins arrays as large with these mesh axes elsewhere than on the rows, and so means it."""
         return any(
             self.purposes.mask(axes) & gather.across and math.prod(equation.shape) >= gather.elements / 2

@@ -26,15 +26,15 @@ _OP_NAME = re.compile(r'op_name="([^"]*)"')
 
 
 @dataclasses.dataclass(eq=False)
-class Value:
+class HloValue:
     """One array on one device. Sets of mesh axes and of inputs are bit masks."""
 
     instruction: Instruction
     opcode: str
     shape: str
-    operands: list["Value"]
+    operands: list["HloValue"]
     loops: tuple[Instruction, ...]  # outermost first
-    users: list["Value"] = dataclasses.field(default_factory=list)
+    users: list["HloValue"] = dataclasses.field(default_factory=list)
     across: int = 0  # a collective's mesh axes
     varies: int = 0  # the mesh axes along which devices may hold different values
     depends: int = 0  # the inputs that it is computed from
@@ -68,7 +68,7 @@ class Value:
         return self.opcode in ("dot", "convolution", "ragged-dot", "scaled-dot")
 
 
-_Tree: TypeAlias = "Value | list[_Tree]"
+_Tree: TypeAlias = "HloValue | list[_Tree]"
 
 
 def op_name(instruction: Instruction) -> str:
@@ -91,7 +91,7 @@ def is_forward(instruction: Instruction) -> bool:
     return "jvp(" in op_name(instruction) and not is_backward(instruction)
 
 
-def reached(starts: Iterable[Value], onward: Callable[[Value], Iterable[Value]]) -> list[Value]:
+def reached(starts: Iterable[HloValue], onward: Callable[[HloValue], Iterable[HloValue]]) -> list[HloValue]:
     """`starts` and all that `onward` leads to, nearest first."""
     found = list(dict.fromkeys(starts))
     seen = set(found)
@@ -103,7 +103,7 @@ def reached(starts: Iterable[Value], onward: Callable[[Value], Iterable[Value]])
     return found
 
 
-def maker(value: Value) -> Value:
+def maker(value: HloValue) -> HloValue:
     """The operation whose result `value` is, however that was moved since. For a carry, the first one."""
     while value.opcode in MOVING and value.operands:
         value = value.operands[0]
@@ -116,9 +116,9 @@ class Flow:
     ) -> None:
         """`parameters` gives each one's place among the inputs and its mesh axes; `collectives`, their mesh axes."""
         self._program, self._collectives = program, collectives
-        self.values: list[Value] = []
-        self.of_collective: dict[Instruction, list[Value]] = {}
-        self.conditions: dict[Instruction, Value] = {}  # by loop
+        self.values: list[HloValue] = []
+        self.of_collective: dict[Instruction, list[HloValue]] = {}
+        self.conditions: dict[Instruction, HloValue] = {}  # by loop
         entry = program.computations[program.entry]
         arguments: dict[int, _Tree] = {}
         for instruction in entry.instructions.values():
@@ -133,12 +133,12 @@ class Flow:
     def _new(
         self,
         of: Instruction,
-        operands: Sequence[Value],
+        operands: Sequence[HloValue],
         loops: tuple[Instruction, ...],
         opcode: str = "",
         shape: str = "",
-    ) -> Value:
-        value = Value(of, opcode or of.opcode.removesuffix("-start"), shape or of.shape, list(operands), loops)
+    ) -> HloValue:
+        value = HloValue(of, opcode or of.opcode.removesuffix("-start"), shape or of.shape, list(operands), loops)
         for operand in operands:
             operand.users.append(value)
         self.values.append(value)
@@ -179,7 +179,7 @@ class Flow:
                 return self._run(callees[0][1], dict(enumerate(operands)), loops)
         return self._new(instruction, list(_leaves(operands)), loops)
 
-    def _collective(self, instruction: Instruction, operands: list[Value], loops: tuple[Instruction, ...]) -> _Tree:
+    def _collective(self, instruction: Instruction, operands: list[HloValue], loops: tuple[Instruction, ...]) -> _Tree:
         """XLA merges collectives, but each array still goes its own way."""
         shapes = result_shapes(instruction)
         paired = len(shapes) == len(operands) and not instruction.opcode.startswith("all-to-all")
@@ -230,7 +230,7 @@ def result_shapes(collective: Instruction) -> list[str]:
     return tuple_elements(shape) if shape.startswith("(") else [shape]
 
 
-def _facts(value: Value) -> tuple[int, int, int]:
+def _facts(value: HloValue) -> tuple[int, int, int]:
     opcode = value.opcode
     if opcode in ("partition-id", "replica-id"):
         return -1, 0, 0
@@ -249,15 +249,15 @@ def _number(parameter: Instruction) -> int:
     return int(parameter.tail[1 : parameter.tail.index(")")])
 
 
-def _leaves(tree: _Tree) -> Iterator[Value]:
-    if isinstance(tree, Value):
+def _leaves(tree: _Tree) -> Iterator[HloValue]:
+    if isinstance(tree, HloValue):
         yield tree
     else:
         for branch in tree:
             yield from _leaves(branch)
 
 
-def _mapped(function: Callable[..., Value], *trees: _Tree) -> _Tree:
+def _mapped(function: Callable[..., HloValue], *trees: _Tree) -> _Tree:
     lists = [tree for tree in trees if isinstance(tree, list)]
     if not lists:
         return function(*trees)

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 
-from pipeline.hlo.flow import ELEMENTWISE, MOVING, Flow, Value, is_backward, maker, op_name, primitive, reached
+from pipeline.hlo.flow import ELEMENTWISE, MOVING, Flow, HloValue, is_backward, maker, op_name, primitive, reached
 
 # Uses by JAX's name of the operation, which outlasts XLA's rewriting it into sorts, windows and loops.
 _BY_PRIMITIVE = {
@@ -24,16 +24,16 @@ class Taking:
     """One end of a gathered array's way."""
 
     use: str
-    gathered: Value  # as it arrives
-    taker: Value
-    partner: Value | None = None  # the taker's other operand, which is still split along the gather's mesh axes
+    gathered: HloValue  # as it arrives
+    taker: HloValue
+    partner: HloValue | None = None  # the taker's other operand, which is still split along the gather's mesh axes
 
 
-def takings(gather: Value, flow: Flow) -> list[Taking]:
+def takings(gather: HloValue, flow: Flow) -> list[Taking]:
     """Nearest first."""
     found: list[Taking] = []
 
-    def onward(value: Value) -> list[Value]:
+    def onward(value: HloValue) -> list[HloValue]:
         if value in flow.outputs:
             found.append(Taking("output", value, value))
         ends = [(user, _taking(gather, value, user)) for user in dict.fromkeys(value.users)]
@@ -44,23 +44,23 @@ def takings(gather: Value, flow: Flow) -> list[Taking]:
     return found
 
 
-def chain(gather: Value) -> list[Value]:
+def chain(gather: HloValue) -> list[HloValue]:
     """The gathers that make one array whole, each along other mesh axes, from the first up to `gather`."""
     before = maker(gather.operands[0])
     return [*chain(before), gather] if before.opcode == "all-gather" and before.loops == gather.loops else [gather]
 
 
-def gathered_dimension(gather: Value) -> int | None:
+def gathered_dimension(gather: HloValue) -> int | None:
     pairs = zip(gather.operands[0].dimensions, gather.dimensions, strict=False)
     return next((dimension for dimension, (piece, whole) in enumerate(pairs) if piece != whole), None)
 
 
-def gathered_length(gather: Value) -> int:
+def gathered_length(gather: HloValue) -> int:
     dimension = gathered_dimension(gather)
     return 1 if dimension is None else gather.dimensions[dimension]
 
 
-def is_of_partial_results(gather: Value, takings: list[Taking]) -> bool:
+def is_of_partial_results(gather: HloValue, takings: list[Taking]) -> bool:
     """XLA finishes an argmax, and on GPUs a top_k, by gathering each device's best."""
     made = maker(chain(gather)[0].operands[0])
     made = maker(made.operands[0]) if made.opcode == "slice" else made
@@ -69,7 +69,7 @@ def is_of_partial_results(gather: Value, takings: list[Taking]) -> bool:
     return made.opcode in ("sort", "custom-call") and _named_use(made) == _named_use(gather) == "top_k"
 
 
-def _taking(gather: Value, value: Value, user: Value) -> Taking | None:
+def _taking(gather: HloValue, value: HloValue, user: HloValue) -> Taking | None:
     """None where `user` passes the whole array on."""
     others = [operand for operand in user.operands if operand is not value]
     split = [operand for operand in others if operand.varies & gather.across]
@@ -101,7 +101,7 @@ def _taking(gather: Value, value: Value, user: Value) -> Taking | None:
     return Taking(_named_use(user) or ("reduce" if user.opcode == "reduce" else "other"), value, user)
 
 
-def maker_of_stack(update: Value) -> Value | None:
+def maker_of_stack(update: HloValue) -> HloValue | None:
     """The carry that a dynamic-update-slice fills row by row, as `scan` does for what each step returns."""
     stack = update.operands[0]
     while stack.opcode in MOVING and stack.opcode != "carry":
@@ -109,6 +109,6 @@ def maker_of_stack(update: Value) -> Value | None:
     return stack if stack.opcode == "carry" and stack.elements > update.operands[1].elements else None
 
 
-def _named_use(value: Value) -> str | None:
+def _named_use(value: HloValue) -> str | None:
     name = primitive(value.instruction)
     return next((use for use, pattern in _BY_PRIMITIVE.items() if re.fullmatch(pattern, name)), None)

@@ -14,7 +14,7 @@ from pipeline.hlo.flow import (
     LINEAR,
     MOVING,
     Flow,
-    Value,
+    HloValue,
     is_backward,
     is_forward,
     maker,
@@ -39,7 +39,7 @@ _HALF = 0.45  # a little under, to take in half of an axis less a row
 
 @dataclasses.dataclass(frozen=True)
 class Purpose:
-    value: Value  # of the arrays that XLA merged into the collective, the one that decides
+    value: HloValue  # of the arrays that XLA merged into the collective, the one that decides
     pattern: str | None = None
     use: str | None = None
     taking: gathers.Taking | None = None
@@ -76,7 +76,7 @@ class Purposes:
     def names(self, mask: int) -> tuple[str, ...]:
         return tuple(axis for bit, axis in enumerate(self._axes) if mask >> bit & 1)
 
-    def extent(self, value: Value) -> tuple[float | None, bool]:
+    def extent(self, value: HloValue) -> tuple[float | None, bool]:
         """A device's piece against its largest piece of an input that it comes from; and if a split axis is rebuilt."""
         origins = [a for a in self.roles.among(value.depends) if a.mesh_axes] or [
             a for a in self.arguments if a.mesh_axes
@@ -88,7 +88,7 @@ class Purposes:
         rebuilt = value.opcode == "all-gather" and (length in lengths or length >= _HALF * max(lengths))
         return value.operands[0].bytes / max(1, *(a.shard_bytes for a in origins)), rebuilt
 
-    def _purpose(self, value: Value) -> Purpose:
+    def _purpose(self, value: HloValue) -> Purpose:
         by_hand = primitive(value.instruction).startswith(_BY_HAND.get(value.opcode, _OTHERS_BY_HAND))
         if not value.operands:
             return Purpose(value, "by_hand" if by_hand else None)
@@ -103,7 +103,7 @@ class Purposes:
             return self._sum(value)
         return Purpose(value, self._pattern_of_move(value))
 
-    def _gather(self, gather: Value, by_hand: bool) -> Purpose:
+    def _gather(self, gather: HloValue, by_hand: bool) -> Purpose:
         takings = gathers.takings(gather, self.flow)
         needed = [t for t in takings if t.partner and (t.use != "lookup" or self.roles.is_model)]
         for taking in takings:
@@ -140,7 +140,7 @@ class Purposes:
         first = min(takings, key=lambda taking: taking.use in vague, default=None)
         return Purpose(gather, use=first.use if first else "other", taking=first)
 
-    def _are_weights(self, operand: Value, other: Value | None) -> bool:
+    def _are_weights(self, operand: HloValue, other: HloValue | None) -> bool:
         """An input that is used as it is. Where both operands are, the weights are those that the program trains."""
         if not operand.views or not is_float(operand) or (other and other.views & operand.views):
             return False
@@ -161,7 +161,7 @@ class Purposes:
             if taking.use == "output"
         )
 
-    def _sum(self, total: Value) -> Purpose:
+    def _sum(self, total: HloValue) -> Purpose:
         roles, name, terms = self.roles, primitive(total.instruction), _terms(total)
         products = [term for term in terms if term.is_matmul]
         if any(roles.weights_of(m) and len({operand.views for operand in m.operands}) > 1 for m in products):
@@ -179,7 +179,7 @@ class Purposes:
             return Purpose(total, use="stepping" if total.loops and name == "dynamic_slice" else "pieces")
         return Purpose(total, "reduction")
 
-    def _pattern_of_move(self, move: Value) -> str | None:
+    def _pattern_of_move(self, move: HloValue) -> str | None:
         if self.roles.is_lookup(move):
             return "embedding"
         if move.opcode != "collective-permute":
@@ -188,7 +188,7 @@ class Purposes:
         is_edge = cut.opcode in ("slice", "dynamic-slice") and 2 * cut.elements <= cut.operands[0].elements
         return "neighbours" if is_edge else None
 
-    def _whole_batch(self, each: Mapping[Value, Purpose]) -> dict[Value, Purpose]:
+    def _whole_batch(self, each: Mapping[HloValue, Purpose]) -> dict[HloValue, Purpose]:
         """Where one mesh axis splits the batch and the weights, XLA may keep the weights split, though the batch is
         the larger. The largest such exchange stands for all."""
         data = self.roles.among(self.roles.data) if self.roles.trains else []
@@ -206,20 +206,20 @@ class Purposes:
                     found.append(Purpose(value, use="batch", taking=purpose.taking))
         return {purpose.value: purpose for purpose in sorted(found, key=lambda purpose: purpose.value.bytes)[-1:]}
 
-    def _sums_that_can_wait(self, each: Mapping[Value, Purpose]) -> dict[Value, Purpose]:
+    def _sums_that_can_wait(self, each: Mapping[HloValue, Purpose]) -> dict[HloValue, Purpose]:
         """Those of a loop that would otherwise send nothing. One that any step needs keeps the devices in step."""
         members = collections.defaultdict(list)
         for value in each:
             for loop in value.loops:
                 members[loop].append(value)
-        waiting: dict[Value, Purpose] = {}
+        waiting: dict[HloValue, Purpose] = {}
         for loop, values in members.items():
             uses = {v: self._wait(v, loop) if each[v].pattern != "by_hand" else None for v in values}
             if all(uses.values()):
                 waiting |= {value: Purpose(value, use=use) for value, use in uses.items()}
         return waiting
 
-    def _wait(self, total: Value, loop: Instruction) -> str | None:
+    def _wait(self, total: HloValue, loop: Instruction) -> str | None:
         if total.opcode != "all-reduce" or total.loops[-1] is not loop:
             return None
         later = reached([total], lambda value: [user for user in value.users if loop in user.loops])
@@ -235,17 +235,17 @@ class Purposes:
         return "accumulated"
 
 
-def _is_read(update: Value) -> bool:
+def _is_read(update: HloValue) -> bool:
     """Whether a later loop, the backward pass, takes the stack's rows again."""
     stack = reached([update], lambda value: [user for user in value.users if user.opcode in MOVING])
     return any(user.opcode == "dynamic-slice" and is_backward(user.instruction) for v in stack for user in v.users)
 
 
-def _terms(total: Value) -> list[Value]:
+def _terms(total: HloValue) -> list[HloValue]:
     """The operations whose results a sum adds up, through what XLA does to pack and to accumulate them."""
     passing = MOVING | {"add", "concatenate", "dynamic-update-slice", "all-reduce", "reduce-scatter", "dynamic-slice"}
 
-    def before(value: Value) -> list[Value]:
+    def before(value: HloValue) -> list[HloValue]:
         if value.opcode in passing:
             return [operand for operand in value.operands if operand.varies & total.across]
         # Scaled by a number, or summed over an axis of length 1.

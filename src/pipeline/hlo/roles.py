@@ -5,7 +5,7 @@ import math
 import operator
 from collections.abc import Iterable, Sequence
 
-from pipeline.hlo.flow import Flow, Value, is_backward, primitive, reached
+from pipeline.hlo.flow import Flow, HloValue, is_backward, primitive, reached
 from pipeline.hlo.signature import Argument
 
 
@@ -32,24 +32,24 @@ class Roles:
     def among(self, inputs: int) -> list[Argument]:
         return [argument for position, argument in enumerate(self._arguments) if inputs >> position & 1]
 
-    def weights_of(self, matmul: Value) -> Value | None:
+    def weights_of(self, matmul: HloValue) -> HloValue | None:
         """Its operand that is an input as it is: a trained one, if the program trains."""
         return next((v for v in matmul.operands[::-1] if v.views & (self.trained or -1)), None)
 
-    def is_lookup(self, value: Value) -> bool:
+    def is_lookup(self, value: HloValue) -> bool:
         """Part of a model's lookup in a table of weights, or of its gradient, for which XLA moves ids and rows."""
         name, backward = primitive(value.instruction), is_backward(value.instruction)
         return bool(self._tables) and (name == "gather" or (name == "scatter-add" and backward))
 
-    def feeds_a_matmul(self, value: Value) -> bool:
+    def feeds_a_matmul(self, value: HloValue) -> bool:
         return value in self._before_matmuls
 
     @functools.cached_property
-    def _before_matmuls(self) -> set[Value]:
+    def _before_matmuls(self) -> set[HloValue]:
         return set(reached(self._matmuls, lambda value: value.operands))
 
 
-def is_float(value: Value) -> bool:
+def is_float(value: HloValue) -> bool:
     """Or quantised, as weights may be."""
     return value.shape.startswith(("f", "bf", "c", "s8", "u8", "s4"))
 

@@ -12,13 +12,13 @@ from jax.sharding import NamedSharding
 from pipeline.hlo.module import HloModule
 
 _ALIAS = re.compile(r"\((\d+), \{[\d, ]*\}, (?:may|must)-alias\)")
-Layout = tuple[tuple[str, ...], ...]  # for each axis of an array, the mesh axes that split it
+ShardedAxes = tuple[tuple[str, ...], ...]  # for each axis of an array, the mesh axes that split it
 
 
 @dataclasses.dataclass(frozen=True)
 class Argument:
     shape: tuple[int, ...]
-    layout: Layout
+    layout: ShardedAxes
     shard_shape: tuple[int, ...]
     shard_bytes: int
     parameter: int | None  # its number in the program; None if it is never read
@@ -30,7 +30,7 @@ class Argument:
         return {axis for axes in self.layout for axis in axes}
 
 
-def layout_of(spec: jax.P, rank: int, mesh_shape: Mapping[str, int]) -> Layout:
+def layout_of(spec: jax.P, rank: int, mesh_shape: Mapping[str, int]) -> ShardedAxes:
     """Without the mesh axes of length 1, which split nothing."""
     entries = [entry if isinstance(entry, tuple) else (entry,) for entry in [*spec, *[None] * rank][:rank]]
     return tuple(tuple(a for a in axes if isinstance(a, str) and mesh_shape.get(a, 1) > 1) for axes in entries)

@@ -14,7 +14,7 @@ from pipeline.findings.fixes.spelling import as_spec, spelt
 from pipeline.findings.fixes.trials import Change
 from pipeline.findings.reading import Reading
 from pipeline.hlo.purposes import Purpose
-from pipeline.hlo.signature import Layout, layout_of
+from pipeline.hlo.signature import ShardedAxes, layout_of
 from pipeline.program.equations import CONSTRAINTS, Equation, shape_of
 from pipeline.program.replay import Replay, bind
 from pipeline.results.records import Edit
@@ -92,10 +92,12 @@ def _in_stages(reading: Reading, purpose: Purpose, constraint: Equation) -> Iter
     yield _replayed(reading, "stages", edit, constraint, in_stages)
 
 
-def _way(start: Layout, goal: Layout, shape: tuple[int, ...], mesh_shape: Mapping[str, int]) -> list[Layout]:
+def _way(
+    start: ShardedAxes, goal: ShardedAxes, shape: tuple[int, ...], mesh_shape: Mapping[str, int]
+) -> list[ShardedAxes]:
     """The fewest layouts in between such that each step is one all-to-all, or splits or gathers along one mesh axis."""
     before, after = ({axis for axes in layout for axis in axes} for layout in (start, goal))
-    ways, queue = {start: list[Layout]()}, collections.deque([start])
+    ways, queue = {start: list[ShardedAxes]()}, collections.deque([start])
     while queue and goal not in ways and len(ways) < _MOST_LAYOUTS:
         layout = queue.popleft()
         lifted = [(axes[-1], _changed(layout, n, axes[:-1])) for n, axes in enumerate(layout) if axes]
@@ -110,7 +112,7 @@ def _way(start: Layout, goal: Layout, shape: tuple[int, ...], mesh_shape: Mappin
     return ways.get(goal, [])[:-1]
 
 
-def _changed(layout: Layout, dimension: int, axes: tuple[str, ...]) -> Layout:
+def _changed(layout: ShardedAxes, dimension: int, axes: tuple[str, ...]) -> ShardedAxes:
     return (*layout[:dimension], axes, *layout[dimension + 1 :])
 
 

@@ -6,10 +6,10 @@ import math
 from pipeline.findings.reading import Reading
 from pipeline.hlo import gathers
 from pipeline.hlo.purposes import Purpose
-from pipeline.hlo.signature import Layout
+from pipeline.hlo.signature import ShardedAxes
 
 
-def layout_before(reading: Reading, purpose: Purpose, shape: tuple[int, ...]) -> Layout | None:
+def layout_before(reading: Reading, purpose: Purpose, shape: tuple[int, ...]) -> ShardedAxes | None:
     """For the array of this whole `shape`, whose axes XLA may have put in another order."""
     purposes = reading.purposes
     if purpose.value.opcode == "all-gather":
@@ -31,7 +31,7 @@ def layout_before(reading: Reading, purpose: Purpose, shape: tuple[int, ...]) ->
 
 def _completed(
     reading: Reading, shape: tuple[int, ...], own: list[tuple[int, tuple[str, ...]]], others: tuple[str, ...]
-) -> Layout | None:
+) -> ShardedAxes | None:
     """The gathered mesh axes are known. Those of the `others` that still split the array show in the lengths."""
     used = [axes for argument in reading.arguments for axes in argument.layout]
     layout = []

@@ -12,7 +12,7 @@ from pipeline.findings.fixes.spelling import Definitions, Spec, as_spec
 from pipeline.findings.fixes.trials import Change
 from pipeline.findings.reading import Reading
 from pipeline.hlo.purposes import Purpose
-from pipeline.hlo.signature import Layout
+from pipeline.hlo.signature import ShardedAxes
 from pipeline.program.program import Program
 from pipeline.program.remesh import remesh
 from pipeline.results.records import ArrayInfo, Record
@@ -150,7 +150,7 @@ class Respecs:
         finer = tuple(layout) if any(layout) else self._finer(shape, tuple(layout))
         return as_spec(finer) if any(finer) else None
 
-    def _finer(self, shape: Sequence[int], layout: Layout) -> Layout:
+    def _finer(self, shape: Sequence[int], layout: ShardedAxes) -> ShardedAxes:
         """With each mesh axis that it does not use on its longest axis that divides."""
         finer = list(layout)
         for axis in (axis for axis, size in self._mesh.items() if size > 1 and all(axis not in a for a in layout)):
@@ -160,7 +160,7 @@ class Respecs:
                 finer[longest] += (axis,)
         return tuple(finer)
 
-    def _moved(self, shape: Sequence[int], layout: Layout, across: set[str]) -> Iterator[Layout]:
+    def _moved(self, shape: Sequence[int], layout: ShardedAxes, across: set[str]) -> Iterator[ShardedAxes]:
         """With these mesh axes on each other axis that they divide."""
         rest, moving = _without(layout, across), tuple(axis for axes in layout for axis in axes if axis in across)
         for n, length in enumerate(shape):
@@ -171,5 +171,5 @@ class Respecs:
         return math.prod(self._mesh[axis] for axis in axes)
 
 
-def _without(layout: Layout, dropped: set[str]) -> Layout:
+def _without(layout: ShardedAxes, dropped: set[str]) -> ShardedAxes:
     return tuple(tuple(axis for axis in axes if axis not in dropped) for axes in layout)

@@ -9,7 +9,7 @@ from pipeline.findings.fixes.spelling import as_spec, spelt
 from pipeline.findings.fixes.trials import Change
 from pipeline.findings.reading import Reading
 from pipeline.hlo.purposes import Purpose
-from pipeline.hlo.signature import Layout
+from pipeline.hlo.signature import ShardedAxes
 from pipeline.program.equations import Equation, shape_of, syntax, text_of
 from pipeline.results.records import Edit
 from pipeline.runtime.executable import Executable
@@ -40,7 +40,7 @@ def for_gather(reading: Reading, purpose: Purpose, source: str | None) -> Iterat
                 yield change
 
 
-def _sharding(layout: Layout) -> str:
+def _sharding(layout: ShardedAxes) -> str:
     return f"sharding={spelt(as_spec(layout))}"
 
 
@@ -51,7 +51,7 @@ def _ops(equation: Equation, functions: tuple[str, ...], template: str) -> Chang
     return Change("ops", [Edit(source=equation.source, old=None, new=template.replace("@", "x", 1))])
 
 
-def _cumsum(_: Reading, equation: Equation, layout: Layout) -> Change | None:
+def _cumsum(_: Reading, equation: Equation, layout: ShardedAxes) -> Change | None:
     if equation.eqn.params["reverse"] or equation.is_backward:
         return None
     call = call_of(equation, "cumsum")
@@ -62,14 +62,14 @@ def _cumsum(_: Reading, equation: Equation, layout: Layout) -> Change | None:
     )
 
 
-def _top_k(_: Reading, equation: Equation, layout: Layout) -> Change:
+def _top_k(_: Reading, equation: Equation, layout: ShardedAxes) -> Change:
     call, axis = call_of(equation, "top_k"), equation.eqn.params.get("axis", -1)
     k = (call and call.argument(1, "k")) or equation.eqn.params["k"]
     along = "" if axis in (-1, len(layout) - 1) else f", axis={axis}"
     return _ops(equation, ("top_k",), f"ops.top_k(@, {k}{along}, {_sharding(layout)})")
 
 
-def _fft(reading: Reading, equation: Equation, layout: Layout) -> Change | None:
+def _fft(reading: Reading, equation: Equation, layout: ShardedAxes) -> Change | None:
     call, kind = call_of(equation, *_FFTS), equation.eqn.params["fft_type"].name
     together = [other for other in reading.equations.all if other.span == equation.span and not other.is_backward]
     if equation not in together or sum(other.name == "fft" for other in together) > 1:
@@ -86,11 +86,11 @@ def _fft(reading: Reading, equation: Equation, layout: Layout) -> Change | None:
     return None if any(layout[axis] for axis in axes) else _per_shard(equation, _FFTS, layout)
 
 
-def _matrices(_: Reading, equation: Equation, layout: Layout) -> Change | None:
+def _matrices(_: Reading, equation: Equation, layout: ShardedAxes) -> Change | None:
     return None if any(layout[-2:]) else _per_shard(equation, _MATRIX_FUNCTIONS, layout)
 
 
-def _per_shard(equation: Equation, functions: tuple[str, ...], layout: Layout) -> Change | None:
+def _per_shard(equation: Equation, functions: tuple[str, ...], layout: ShardedAxes) -> Change | None:
     """For an operation that works along no split axis, but that XLA has no rule for."""
     if (call := call_of(equation, *functions)) is None:
         return None
@@ -99,7 +99,7 @@ def _per_shard(equation: Equation, functions: tuple[str, ...], layout: Layout) -
     return Change("per_shard", [call.replaced(new)])
 
 
-def _callback(_: Reading, equation: Equation, layout: Layout) -> Change | None:
+def _callback(_: Reading, equation: Equation, layout: ShardedAxes) -> Change | None:
     if (call := call_of(equation, "callback", "print")) is None:
         return None
     arrays = [*call.arguments[1:], *(k.value for k in call.node.keywords if k.arg not in ("ordered", "partitioned"))]
@@ -110,7 +110,7 @@ def _callback(_: Reading, equation: Equation, layout: Layout) -> Change | None:
     return Change("callback", [call.replaced(new)])
 
 
-def _concatenate(_: Reading, equation: Equation, layout: Layout) -> Change | None:
+def _concatenate(_: Reading, equation: Equation, layout: ShardedAxes) -> Change | None:
     axis = equation.eqn.params["dimension"]
     shapes = [shape_of(operand) for operand in equation.eqn.invars]
     if not call_of(equation, "concatenate", "concat") or len({shape[axis] for shape in shapes}) > 1:
@@ -118,7 +118,7 @@ def _concatenate(_: Reading, equation: Equation, layout: Layout) -> Change | Non
     return _ops(equation, ("concatenate", "concat"), f"ops.concatenate(@, axis={axis}, {_sharding(layout)})")
 
 
-def _updates(reading: Reading, first: Equation, layout: Layout) -> Change | None:
+def _updates(reading: Reading, first: Equation, layout: ShardedAxes) -> Change | None:
     """Every update of the array, since XLA gathers it once for all that follow each other."""
     alike = [e for e in reading.equations.named(*_UPDATES) if e.shape == first.shape and not e.is_backward]
     chain = [first]
@@ -131,7 +131,7 @@ def _updates(reading: Reading, first: Equation, layout: Layout) -> Change | None
     return Change("ops", edits) if edits and not nested else None
 
 
-def _update(equation: Equation, layout: Layout) -> Edit | None:
+def _update(equation: Equation, layout: ShardedAxes) -> Edit | None:
     if (call := call_of(equation, "set", "add")) and isinstance(indexed := call.arguments[0], ast.Subscript):
         at = indexed.value
         if isinstance(at, ast.Attribute) and at.attr == "at" and not call.node.keywords:

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from pipeline import ownership
-from pipeline.hlo.signature import Layout
+from pipeline.hlo.signature import ShardedAxes
 from pipeline.program import meshes
 from pipeline.program.equations import syntax
 from pipeline.results.records import Edit
@@ -21,7 +21,7 @@ Spec = jax.P | None  # None: the compiler's choice
 _LONGEST_LIST = 12
 
 
-def as_spec(layout: Layout) -> jax.P:
+def as_spec(layout: ShardedAxes) -> jax.P:
     entries = [axes[0] if len(axes) == 1 else axes or None for axes in layout]
     while entries and entries[-1] is None:
         entries.pop()
