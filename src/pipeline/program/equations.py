@@ -26,6 +26,44 @@ class Span:
         return ownership.place(self.file, self.position[0])
 
 
+@dataclass(frozen=True)
+class Origin:
+    """Where an equation comes from, with the calls around it."""
+
+    stack: tuple[Span, ...] = ()  # innermost first
+    is_differentiated: bool = False  # it is part of a forward or a backward pass
+    in_backward_pass: bool = False
+    is_transposed: bool = False  # JAX wrote it for a backward pass, so its lines are those of the forward one
+
+    def within(self, eqn: core.JaxprEqn, is_user_file: Callable[[str], bool] | None) -> "Origin":
+        """Of an equation in the body of this one."""
+        names, backward = str(eqn.source_info.name_stack), is_backward(eqn)
+        own = _spans(eqn, is_user_file) if is_user_file else ()
+        return Origin(
+            stack=tuple(dict.fromkeys((*own, *self.stack))),
+            is_differentiated=self.is_differentiated or backward or "jvp(" in names,
+            in_backward_pass=self.in_backward_pass or backward,
+            is_transposed=(self.is_transposed or backward) and OWN_BACKWARD not in names,
+        )
+
+    @property
+    def source(self) -> str | None:
+        return self.stack[0].source if self.stack else None
+
+
+def is_backward(eqn: core.JaxprEqn) -> bool:
+    """By its own name stack. An `Origin` also knows the calls around it."""
+    return "transpose(" in str(eqn.source_info.name_stack)
+
+
+def _spans(eqn: core.JaxprEqn, is_user_file: Callable[[str], bool]) -> Iterator[Span]:
+    stack: Any = eqn.source_info.traceback
+    codes, offsets = stack.raw_frames() if stack else ([], [])
+    for code, offset in zip(codes, offsets, strict=True):
+        if is_user_file(code.co_filename):
+            yield Span(code.co_filename, stack.code_addr2location(code, offset))
+
+
 @dataclass(frozen=True, eq=False)
 class Equation:
     eqn: core.JaxprEqn
@@ -47,7 +85,7 @@ class Equation:
 
     @property
     def is_backward(self) -> bool:
-        return "transpose" in str(self.eqn.source_info.name_stack)
+        return is_backward(self.eqn)
 
     @property
     def expression(self) -> ast.expr | None:
@@ -95,12 +133,7 @@ class Equations:
         return self.maker(self._jaxpr.outvars[position]) if self._jaxpr else None
 
     def span_of(self, eqn: core.JaxprEqn) -> Span | None:
-        stack: Any = eqn.source_info.traceback
-        codes, offsets = stack.raw_frames() if stack else ([], [])
-        for code, offset in zip(codes, offsets, strict=True):
-            if self._is_user_file(code.co_filename):
-                return Span(code.co_filename, stack.code_addr2location(code, offset))
-        return None
+        return next(_spans(eqn, self._is_user_file), None)
 
     def _within(self, jaxpr: core.Jaxpr, caller: Equation | None) -> Iterator[Equation]:
         for eqn in jaxpr.eqns:
