@@ -1,7 +1,7 @@
 """Numbers and lists as they appear in sentences."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 _SUFFIXES = (("G", 10**9), ("Gi", 2**30), ("M", 10**6), ("Mi", 2**20), ("k", 10**3), ("Ki", 2**10))
 
@@ -65,6 +65,11 @@ def listed(items: Iterable[object], conjunction: str = "and") -> str:
     return f"{', '.join(most)} {conjunction} {last}" if most else last
 
 
+def first_few(items: Sequence[object], most: int) -> str:
+    """'a, b and 7 more'."""
+    return listed([*items[:most], f"{len(items) - most:,} more"] if items[most:] else items)
+
+
 def mesh_in_words(mesh: Mapping[str, int], separator: str = ", ") -> str:
     """'data=2, model=4'. Axes of length 1 shard nothing and are left out, so it is empty for one device."""
     return separator.join(f"{axis}={length}" for axis, length in mesh.items() if length != 1)
@@ -91,5 +96,5 @@ def clipped(text: str, longest_line: int = 2000, most_lines: int = 200) -> str:
         cut = f"[{len(lines) - most_lines:,} lines are left out; the log has them]\n"
         lines = [*lines[: most_lines * 3 // 4], cut, *lines[-most_lines // 4 :]]
     return "".join(
-        line if len(line) <= longest_line else f"{line[:longest_line]} [cut; the log has it whole]\n" for line in lines
+        line if len(line) <= longest_line else f"{line[:longest_line]} [cut; the log has all of it]\n" for line in lines
     )

@@ -6,7 +6,7 @@ import pytest
 
 from pipeline.results.records import sent_bytes
 from support.command import write
-from support.remedies import measured, remedied
+from support.remedies import fixed, measured
 
 TEMPLATE = """\
 import jax
@@ -158,7 +158,7 @@ MEANT = {
             return descend(lambda w: jnp.sum(jnp.tanh(x @ lax.all_gather(w, "x", tiled=True))), w)
         """,
     ),
-    "split_optimiser": (
+    "sharded_optimizer": (
         {"weights_gathered", "gradient_sum"},
         '(p := {"w": normal(64, 64), "b": normal(64)}), p, normal(size, 64)',
         'P(), P("x"), P("x")',
@@ -206,14 +206,14 @@ def workload(folder, inputs, specs, rest):
 
 
 @pytest.mark.parametrize("name", COSTLY)
-def test_a_cost_is_found_at_its_line_and_its_remedy_removes_it(name, tmp_path):
+def test_a_cost_is_found_at_its_line_and_its_fix_removes_it(name, tmp_path):
     code, line, *parts = COSTLY[name]
     path = workload(tmp_path / "before", *parts)
     (finding,) = [
         found for found in measured(path, tmp_path / "copies", plan=True)["findings"] if found["code"] == code
     ]
     assert line in finding["source_text"]
-    after = remedied(path, [finding], tmp_path)
+    after = fixed(path, [finding], tmp_path)
     assert (after["status"], after["findings"]) == ("ok", [])
 
 
@@ -242,24 +242,24 @@ def test_a_line_that_expected_cannot_mean_is_refused(tmp_path):
         measured(workload(tmp_path, "normal(size)", 'P("x")', "EXPECTED, fn = ['my.py'], jnp.sin"), tmp_path / "c")
 
 
-UNPINNED = """
+UNCONSTRAINED = """
 def fn(p, ids):
     def loss(p):
         h = p["table"][ids]
-        h += PIN(jnp.tanh(PIN(h @ p["up"])) @ p["down"])
-        return jnp.mean(jax.nn.logsumexp(PIN(h @ p["table"].T), axis=1))
+        h += CONSTRAIN(jnp.tanh(CONSTRAIN(h @ p["up"])) @ p["down"])
+        return jnp.mean(jax.nn.logsumexp(CONSTRAIN(h @ p["table"].T), axis=1))
     return descend(loss, p)
 """
 
 
-def test_a_batch_that_xla_keeps_whole_is_found_and_pinning_the_matmuls_splits_it(tmp_path):
+def test_a_batch_that_xla_replicates_is_found_and_constraining_the_matmuls_shards_it(tmp_path):
     inputs = '{"table": normal(64, 32), "up": normal(32, 64), "down": normal(64, 32)}, np.arange(size) % 64'
     specs = '{"table": P(None, "x"), "up": P("x"), "down": P(None, "x")}, P("x")'
-    path = workload(tmp_path, inputs, specs, UNPINNED.replace("PIN", ""))
+    path = workload(tmp_path, inputs, specs, UNCONSTRAINED.replace("CONSTRAIN", ""))
     before = measured(path, tmp_path / "before", plan=True)
     (finding,) = [found for found in before["findings"] if found["code"] == "full_gather"]
-    pin = f"def PIN(x):\n    {finding['remedy']}\n    return x\n"
-    after = measured(workload(tmp_path, inputs, specs, UNPINNED + pin), tmp_path / "after")
+    constraint = f"def CONSTRAIN(x):\n    {finding['remedy']}\n    return x\n"
+    after = measured(workload(tmp_path, inputs, specs, UNCONSTRAINED + constraint), tmp_path / "after")
     assert (after["status"], after["findings"]) == ("ok", [])
     assert sent_bytes(after) < sent_bytes(before) / 4
 
@@ -279,11 +279,11 @@ def fn(w, x):
         (800_000, "input", "donate", ("normal(size, 512)", 'P("x")', "def fn(x):\n return 2 * x")),
         (1_200_000, "temporary", "recompute", ("normal(16, 32, 32), normal(size, 32)", 'P(), P("x")', LAYERS)),
     ],
-    ids=["whole", "not_donated", "kept"],
+    ids=["replicated", "not_donated", "kept"],
 )
-def test_what_does_not_fit_is_told_its_largest_part_and_a_remedy_for_that(limit, largest, change, parts, tmp_path):
+def test_what_does_not_fit_is_told_its_largest_part_and_a_fix_for_that(limit, largest, change, parts, tmp_path):
     path = workload(tmp_path / "before", *parts)
     record = measured(path, tmp_path / "copies", limit_bytes=limit, plan=True)
     assert (record["memory"]["at_peak"][0]["what"], record["remedies"][-1]["change"]) == (largest, change)
-    after = remedied(path, record["findings"][:1], tmp_path, limit_bytes=limit, plan=True)
+    after = fixed(path, record["findings"][:1], tmp_path, limit_bytes=limit, plan=True)
     assert (after["status"], after["findings"]) == ("planned", [])

@@ -11,7 +11,7 @@ from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 import pipeline
-from pipeline.findings.fixes.trials import Trials
+from pipeline.findings.fixes.trials import FixTrials
 from support.needs import require_gpu_compiler
 
 NNX_LM = Path(__file__).parents[1] / "workloads" / "nnx_lm"
@@ -20,7 +20,7 @@ NNX_LM = Path(__file__).parents[1] / "workloads" / "nnx_lm"
 def test_a_flax_model_on_h100s_has_patterns_and_its_memory_by_subtree_and_line(monkeypatch):
     require_gpu_compiler()
     monkeypatch.syspath_prepend(NNX_LM)
-    monkeypatch.setattr(Trials, "_compiled", lambda *_: pytest.fail("a clean point was compiled again"))
+    monkeypatch.setattr(FixTrials, "_compiled", lambda *_: pytest.fail("a clean point was compiled again"))
     names = runpy.run_path(str(NNX_LM / "bench" / "big.py"))
     options = {key: names[key.upper()] for key in ("in_specs", "out_specs", "donate")}
     shapes = jax.eval_shape(lambda: names["make_inputs"](64))
@@ -47,7 +47,7 @@ def test_a_flax_model_on_h100s_has_patterns_and_its_memory_by_subtree_and_line(m
     assert lines[0]["source"] == "model.py:28"  # the attention's scores
 
 
-def test_whole_moments_of_a_flax_module_get_specs_that_can_be_pasted():
+def test_replicated_moments_of_a_flax_module_get_specs_that_can_be_pasted():
     graph, params = nnx.split(nnx.Linear(64, 64, rngs=nnx.Rngs(0)))
     optimizer = optax.adam(0.1)
     state = {"params": params, "moments": optimizer.init(params)}

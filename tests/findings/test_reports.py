@@ -1,4 +1,4 @@
-"""The workloads written after public reports: each cost is found at its line, and its printed remedy removes it."""
+"""The workloads written after public reports: each cost is found at its line, and its printed fix removes it."""
 
 import json
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import jax
 import pytest
 
-from support.remedies import measured, remedied
+from support.remedies import fixed, measured
 
 TESTS = Path(__file__).parents[1]
 DIAGNOSES = json.loads((TESTS / "diagnoses" / "expected.json").read_text())
@@ -39,7 +39,7 @@ def test_every_costly_report_is_tried():
 
 
 @pytest.mark.parametrize("name", COSTLY)
-def test_a_cost_is_found_at_its_line_and_its_remedy_removes_it(name, tmp_path):
+def test_a_cost_is_found_at_its_line_and_its_fix_removes_it(name, tmp_path):
     path = TESTS / ("diagnoses" if name in DIAGNOSES else "cases") / f"{name}.py"
     options = {"strategy": "eager"} if name == "recompile_each_call" else {}
     is_seen_in_a_call = name in ("recompile_each_call", "debug_callback_gather")
@@ -53,10 +53,10 @@ def test_a_cost_is_found_at_its_line_and_its_remedy_removes_it(name, tmp_path):
     if name in DIAGNOSES:
         assert found[0]["source"] == f"{name}.py:{DIAGNOSES[name]['line']}"
 
-    if change == "cast":  # the same values, before they are narrowed
+    if change == "cast":  # the same values, before they are cast down
         path = tmp_path / "copies" / path.name
         path.write_text(path.read_text() + "def reference(state):\n    return 0.9 * state + 0.1 * jnp.tanh(state)\n")
-    after = remedied(path, found, tmp_path, **options)
+    after = fixed(path, found, tmp_path, **options)
     assert (after["status"], after["findings"]) == ("ok", [])
     promised = next(remedy for remedy in record["remedies"] if remedy["code"] == code)
     if change in ("split_outputs", "like_weights", "stages", "whole", "other_axis"):

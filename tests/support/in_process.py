@@ -60,7 +60,7 @@ def opened(path, copies, **params):
             )
             task = sized.task(point, site.devices)
             found = run_stages(Measurement(task), (stages.to_plan if plan else stages.to_check)(task), guard)
-            diagnose(records.setdefault(strategy, found.record()), source_text)
+            records[strategy] = diagnose(found.record(), source_text)
         return records
 
     try:

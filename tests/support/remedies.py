@@ -26,12 +26,12 @@ def pasted(text, finding):
     return "\n".join(["".join(lines), "from pipeline import ops", *additions, ""])
 
 
-def remedied(path, findings, folder, answer="{}", **options):
-    """The workload's record with the remedies in it. The reference is `answer`, of the unchanged function's result."""
+def fixed(path, findings, folder, answer="{}", **options):
+    """The workload's record with the fixes in it. The reference is `answer`, of the unchanged function's result."""
     text = changed = path.read_text()
     for finding in findings:
         changed = pasted(changed, finding)
     if "def reference" not in text:
         result = answer.format("_before['fn'](*inputs)")
         changed += f"_before = {{}}\nexec({text!r}, _before)\nreference = lambda *inputs: {result}\n"
-    return measured(write(folder / path.name, changed), folder / "remedied", **options)
+    return measured(write(folder / path.name, changed), folder / "fixed", **options)

@@ -2,20 +2,24 @@
 
 from collections.abc import Callable
 
+from pipeline.analysis.bandwidth import bandwidth
 from pipeline.analysis.senders import traffic_by_line
-from pipeline.findings import calls, memory, traffic
 from pipeline.findings.diagnosis import Diagnosis
-from pipeline.findings.wrong import wrong
+from pipeline.findings.rules import RULES, diagnoses
 from pipeline.results.codes import is_expected
 from pipeline.results.records import Finding, Record
 
 SourceText = Callable[[str], str | None]
 
 
-def diagnose(record: Record, source_text: SourceText) -> None:
-    """Fill in what is derived from the record's measurements: `findings` and `traffic`."""
-    record["findings"] = findings(record, source_text)
-    record["traffic"] = traffic_by_line(record, traffic.Faults(record).code_of)
+def diagnose(record: Record, source_text: SourceText) -> Record:
+    """A new record, with what is derived from the measurements: `findings`, `traffic` and `bandwidth`."""
+    codes = {id(each): code for code, rule in RULES.items() if rule.collectives for each in rule.collectives(record)}
+    return record | {
+        "findings": findings(record, source_text),
+        "traffic": traffic_by_line(record, lambda collective: codes.get(id(collective))),
+        "bandwidth": bandwidth(record),
+    }
 
 
 def findings(record: Record, source_text: SourceText) -> list[Finding]:
@@ -26,20 +30,10 @@ def findings(record: Record, source_text: SourceText) -> list[Finding]:
             source=diagnosis.source,
             source_text=source_text(diagnosis.source) if diagnosis.source else None,
             expected=_is_intended(diagnosis, record),
-            remedy=diagnosis.remedy,
+            remedy=diagnosis.fix,
         )
-        for diagnosis in [*wrong(record), *costs(record)]
+        for diagnosis in diagnoses(record)
     ]
-
-
-def costs(record: Record) -> list[Diagnosis]:
-    """What the point spends that it need not."""
-    found = [*calls.recompiles(record), *memory.donation_unused(record)]
-    if record["devices"] > 1 and record["inputs"]:
-        causes = [*memory.state_replicated(record), *traffic.diagnoses(record)]
-        causes += [*memory.output_replicated(record, causes)]
-        found += [*causes, *memory.no_saving(record, causes), *calls.transfers(record)]
-    return [*memory.wont_fit(record, found), *found]
 
 
 def _is_intended(diagnosis: Diagnosis, record: Record) -> bool:

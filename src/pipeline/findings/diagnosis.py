@@ -1,8 +1,15 @@
-"""What one rule has found in a record."""
+"""What a rule finds in a record, the fixes that it proposes, and both in words."""
 
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from pipeline.results.records import Record
+from pipeline.results.records import Edit, MemoryPart, Record, Remedy, sent_bytes
+from pipeline.wording import counted, format_bytes, listed
+
+if TYPE_CHECKING:
+    from pipeline.program.program import Program
 
 
 @dataclass(frozen=True)
@@ -10,9 +17,89 @@ class Diagnosis:
     code: str
     message: str
     source: str | None
-    remedy: str | None = None  # the code in `message` that can be pasted
+    fix: str | None = None  # the code in `message` that can be pasted
     causes: tuple["Diagnosis", ...] = ()  # those of which it is only the effect
 
 
-def subject(record: Record) -> str:
-    return record["source"] or record["workload"]
+@dataclass(frozen=True)
+class Fix:
+    kind: str  # a record's `change`
+    edits: list[Edit]
+    apply: Callable[["Program"], "Program"] | None = None  # if it is one to compile before it is advised
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """The fixes to try for the finding at one line, most promising first."""
+
+    source: str | None
+    fixes: Iterable[Fix]
+    # Both are asked of the changed program's record. By default the finding must be gone, with no more memory.
+    helps: Callable[[Record], bool] | None = None
+    suffices: Callable[[Record], bool] = lambda _: True
+
+
+def advised(
+    code: str, source: str | None, what: str, leads: Mapping[str, str], otherwise: str, record: Record
+) -> Diagnosis:
+    """`what` happens; then the record's fix for it, after the lead for its kind, or else `otherwise`."""
+    fix = fix_for(code, source, record)
+    if fix is None or fix["change"] is None:
+        return Diagnosis(code, f"{what} {otherwise}", source)
+    edits = listed(_told(edit, source, record) for edit in fix["edits"]).replace("` and write `", "` and `")
+    message = f"{what} {leads[fix['change']]}: {edits}.{_saving(fix, record)}"
+    return Diagnosis(code, message, source, "\n".join(edit["new"] for edit in fix["edits"]))
+
+
+def fix_for(code: str, source: str | None, record: Record) -> Remedy | None:
+    return next((fix for fix in record["remedies"] or [] if (fix["code"], fix["source"]) == (code, source)), None)
+
+
+def line_of(code: str, record: Record) -> str | None:
+    """For a finding about the whole program: the line that its fix names, or else the function's."""
+    return next((fix["source"] for fix in record["remedies"] or [] if fix["code"] == code), None) or record["source"]
+
+
+def subject(record: Record, source: str | None = None) -> str:
+    return source or record["source"] or record["workload"]
+
+
+def out_specs_setting(record: Record) -> str:
+    """Where this point's user says how outputs are sharded."""
+    return "out_shardings in the step's jax.jit" if record["step"] else "OUT_SPECS (out_shardings in jax.jit)"
+
+
+def and_more(found: Sequence[object], noun: str) -> str:
+    return f" (and {counted(len(found) - 1, f'more {noun}')})" if len(found) > 1 else ""
+
+
+def part_in_words(part: MemoryPart) -> str:
+    if part["what"] != "temporary":
+        return f"{format_bytes(part['bytes'])} of {'the input ' if part['what'] == 'input' else ''}{part['name']}"
+    where = f" at {part['source']}" if part["source"] else ""
+    return f"{format_bytes(part['bytes'])} of temporaries{where} ({part['name']})"
+
+
+def _told(edit: Edit, source: str | None, record: Record) -> str:
+    where = f" at {edit['source']}" if edit["source"] not in (None, source) else ""
+    if edit["old"] is not None:
+        return f"replace `{' '.join(edit['old'].split())}`{where} with `{edit['new']}`"
+    if record["step"] and re.match(r"\w+=", edit["new"]):
+        where = " in the step's jax.jit"
+    elif record["step"] and " = jax.device_put(" in edit["new"]:
+        where = " before the first call (with in_shardings to match, if the jit has them)"
+    return f"write `{edit['new']}`{where}"
+
+
+def _saving(fix: Remedy, record: Record) -> str:
+    pairs = {
+        "sends": (fix["sent_bytes"], sent_bytes(record)),
+        "needs": (fix["per_device_bytes"], record["memory"]["per_device_bytes"]),
+    }
+    told = {verb: [format_bytes(n) for n in pair if n is not None] for verb, pair in pairs.items() if any(pair)}
+    figures = [
+        f"{verb} {sizes[0]} {'as before' if sizes[0] == sizes[1] else f'instead of {sizes[1]}'}"
+        for verb, sizes in told.items()
+        if len(sizes) == 2
+    ]
+    return f" Compiled with that change, a device {listed(figures)}." if figures else ""

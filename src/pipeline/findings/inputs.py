@@ -1,23 +1,23 @@
-"""Sizes and layouts of a record's arrays, against which a cost is large or small."""
+"""Sizes and shardings of a record's arrays, against which a cost is large or small."""
 
 import math
 
 from pipeline.results.records import ArrayInfo, Record
 
-# Relative to a split input, so that a small size shows what a big one would suffer. It is a little under half, to take
-# in half of an array less a row.
+# Relative to a sharded input, so that a small size shows what a big one would suffer. It is a little under half, to
+# take in half of an array less a row.
 LARGE = 0.45
 _TRIFLE_BYTES = 128
 _TRIFLE_SHARE = 0.001  # of what a device holds of the inputs
 
 
-def split_inputs(record: Record) -> list[ArrayInfo]:
+def sharded_inputs(record: Record) -> list[ArrayInfo]:
     return [leaf for leaf in record["inputs"] or [] if leaf["shard_shape"] not in (None, leaf["shape"])]
 
 
-def longest_split_axis(record: Record) -> int:
+def longest_sharded_dimension(record: Record) -> int:
     axes = (
-        pair for leaf in split_inputs(record) for pair in zip(leaf["shape"], leaf["shard_shape"] or [], strict=False)
+        pair for leaf in sharded_inputs(record) for pair in zip(leaf["shape"], leaf["shard_shape"] or [], strict=False)
     )
     return max((length for length, shard in axes if shard != length), default=0)
 
@@ -31,9 +31,14 @@ def held_bytes(record: Record) -> int:
     return sum(map(shard_bytes, record["inputs"] or []))
 
 
+def compiled_bytes(record: Record) -> int:
+    """What a device needs, by the compiler's count."""
+    return record["memory"]["per_device_bytes"] or 0
+
+
 def is_large(count: int, record: Record) -> bool:
-    split = split_inputs(record)
-    return bool(split) and count >= LARGE * max(leaf["bytes"] for leaf in split)
+    sharded = sharded_inputs(record)
+    return bool(sharded) and count >= LARGE * max(leaf["bytes"] for leaf in sharded)
 
 
 def is_trifle(count: int, record: Record) -> bool:
@@ -41,5 +46,5 @@ def is_trifle(count: int, record: Record) -> bool:
 
 
 def like_replicated(shape: list[int], record: Record) -> bool:
-    """Weights, their gradients and their optimiser state are whole on every device by design."""
+    """Weights, their gradients and their optimizer state are replicated by design."""
     return any(leaf["shape"] == leaf["shard_shape"] == shape for leaf in record["inputs"] or [])

@@ -3,7 +3,6 @@
 import functools
 from pathlib import Path
 
-from pipeline.analysis.bandwidth import bandwidth
 from pipeline.analysis.selection import device_kinds
 from pipeline.findings import diagnose
 from pipeline.privacy import public_sweep
@@ -15,11 +14,8 @@ from pipeline.results.records import FORMAT, Results
 
 def assemble(folder: SweepFolder) -> Results:
     """The records as the workers wrote them, with what is derived from them."""
-    records = folder.records()
     source_line = functools.cache(folder.source_line)
-    for record in records:
-        diagnose(record, functools.partial(source_line, record["workload"]))
-        record["bandwidth"] = bandwidth(record)
+    records = [diagnose(record, functools.partial(source_line, record["workload"])) for record in folder.records()]
     sweep = public_sweep(folder.manifest.sweep, folder.manifest.secrets)
     sweep["hardware"]["devices"] = device_kinds(records)
     return Results(format=FORMAT, sweep=sweep, points=records)

@@ -1,14 +1,16 @@
-"""The user's own expression for an operation. It lends a remedy its names; the operation chooses the remedy."""
+"""The user's own expression for an operation. It lends a fix its names; the operation chooses the fix."""
 
 import ast
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from pipeline.findings.diagnosis import Fix
 from pipeline.program.equations import Equation, syntax, text_of
 from pipeline.results.records import Edit
 
 
 @dataclass(frozen=True)
-class Call:
+class WrittenCall:
     equation: Equation
     node: ast.Call
     function: str  # the last part of its name
@@ -35,7 +37,7 @@ class Call:
         return replacing(self.equation, part or self.node, new)
 
 
-def call_of(equation: Equation, *functions: str) -> Call | None:
+def call_of(equation: Equation, *functions: str) -> WrittenCall | None:
     """None unless the user's line calls one of the `functions` itself, and not a library that does."""
     node = equation.expression
     if not isinstance(node, ast.Call) or equation.span is None or any(isinstance(a, ast.Starred) for a in node.args):
@@ -47,7 +49,13 @@ def call_of(equation: Equation, *functions: str) -> Call | None:
     parts = ast.unparse(owner).split(".") if owner else []
     is_method = owner is not None and not (parts[0] in modules and all(part.isidentifier() for part in parts))
     arguments = [owner, *node.args] if owner and is_method else list(node.args)
-    return Call(equation, node, name, arguments) if arguments and name in functions else None
+    return WrittenCall(equation, node, name, arguments) if arguments and name in functions else None
+
+
+def with_checkpoint(scan: Equation, kind: str) -> Iterator[Fix]:
+    if call := call_of(scan, "scan"):
+        new = call.with_argument(call.arguments[0], f"jax.checkpoint({call.argument(0)})")
+        yield Fix(kind, [call.replaced(new)])
 
 
 def replacing(equation: Equation, node: ast.expr, new: str) -> Edit:

@@ -1,7 +1,6 @@
 """Specs, and trees of them, as the code that the user would write."""
 
 import ast
-import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,12 +8,13 @@ from functools import cached_property
 from typing import Any
 
 import jax
+from jax.tree_util import PyTreeDef
 
 from pipeline import ownership
+from pipeline.findings.traffic import spelt_axes
 from pipeline.hlo.signature import ShardedAxes
 from pipeline.program import meshes
 from pipeline.program.equations import syntax
-from pipeline.results.records import Edit
 from pipeline.runtime.executable import Executable
 
 Spec = jax.P | None  # None: the compiler's choice
@@ -37,16 +37,11 @@ def spelt(spec: Spec) -> str:
     return f"P({', '.join(map(spelt_axes, entries))})"
 
 
-def spelt_axes(axes: Sequence[str]) -> str:
-    names = [json.dumps(axis, ensure_ascii=False) for axis in axes]
-    return "None" if not names else names[0] if len(names) == 1 else f"({', '.join(names)})"
-
-
 @dataclass(frozen=True)
 class _Known:
     """A tree of specs that the user's code already has a name for."""
 
-    structure: Any
+    structure: PyTreeDef
     specs: list[str]
     name: str
 
@@ -70,16 +65,31 @@ class Definitions:
         return bool(self._file) and self._executable.definition.in_constants
 
     @property
-    def _arguments(self) -> tuple[Any, ...]:
+    def _arguments(self) -> tuple[object, ...]:
         return tuple(self._executable.program.in_tree.unflatten(self._executable.inputs.leaves))
+
+    @property
+    def _results(self) -> object:
+        program = self._executable.program
+        return program.out_tree.unflatten([leaf.type for leaf in program.outputs])
 
     def line_of(self, key: str) -> str | None:
         line = self._file and _line(self._file, key, None if self._in_constants else self._variant or "")
         return ownership.place(self._file, line) if self._file and line else None
 
-    def setting(self, key: str, value: str) -> Edit:
-        form = f"{key.upper()} = {value}" if self._in_constants else f'"{key}": {value}' if self._file else None
-        return Edit(source=None, old=None, new=form or f"{key}={value}")
+    def setting_inputs(self, specs: Sequence[Spec]) -> list[str]:
+        return [self._setting("in_specs", self.inputs(specs))]
+
+    def setting_outputs(self, specs: Sequence[Spec], in_specs: Sequence[Spec] | None) -> str:
+        return self._setting("out_specs", self.outputs(specs, in_specs))
+
+    def setting_donation(self, positions: tuple[int, ...]) -> str:
+        return self._setting("donate", str(positions))
+
+    def _setting(self, key: str, value: str) -> str:
+        if self._in_constants:
+            return f"{key.upper()} = {value}"
+        return f'"{key}": {value}' if self._file else f"{key}={value}"
 
     def inputs(self, specs: Sequence[Spec], *, standalone: bool = False) -> str:
         inputs, arguments = self._executable.inputs, self._arguments
@@ -107,8 +117,40 @@ class Definitions:
                 structure = jax.tree.structure(arguments[position])
                 known.append(_Known(structure, jax.tree.leaves(tree), f"IN_SPECS[{position}]"))
         call = f"lambda: fn(*make_inputs({inputs.size}))" if self._file else "fn, *inputs"
-        results = program.out_tree.unflatten([leaf.type for leaf in program.outputs])
-        return _tree(results, list(map(spelt, specs)), f"jax.eval_shape({call})", known)
+        return _tree(self._results, list(map(spelt, specs)), f"jax.eval_shape({call})", known)
+
+
+class ScriptDefinitions(Definitions):
+    """A script has no settings of ours, only its own `jax.jit` and `jax.device_put`, and perhaps no mesh in context."""
+
+    def setting_inputs(self, specs: Sequence[Spec]) -> list[str]:
+        """By name, since `in_shardings` takes no keyword argument and refuses an array that is placed otherwise."""
+        code, owners, old = [], self._executable.program.argument_positions, self._executable.specs
+        for position in sorted({owners[n] for n, spec in enumerate(specs) if spec != old[n]}):
+            shardings = [_sharding(spec) for owner, spec in zip(owners, specs, strict=True) if owner == position]
+            name = self._name(position)
+            tree = _tree(self._arguments[position], shardings, name, (), "None")
+            code.append(f"{name} = jax.device_put({name}, {tree})")
+        return code
+
+    def setting_outputs(self, specs: Sequence[Spec], in_specs: Sequence[Spec] | None) -> str:
+        results = f"jax.eval_shape({self._executable.definition.name}, ...)"
+        return "out_shardings=" + _tree(self._results, list(map(_sharding, specs)), results, (), "None")
+
+    def setting_donation(self, positions: tuple[int, ...]) -> str:
+        """By name where there is one, since the positions here do not count static arguments."""
+        names = tuple(map(self._name, positions))
+        return f"donate_argnames={names}" if all(map(str.isidentifier, names)) else f"donate_argnums={positions}"
+
+    def _name(self, position: int) -> str:
+        """Of an argument that has leaves: its first leaf's path, less the way from the argument to that leaf."""
+        path = self._executable.inputs.paths[self._executable.program.argument_positions.index(position)]
+        inner, _ = jax.tree.leaves_with_path(self._arguments[position])[0]
+        return path.removesuffix(jax.tree_util.keystr(inner)) or f"args[{position}]"
+
+
+def _sharding(spec: Spec) -> str:
+    return "None" if spec is None else f"jax.NamedSharding(mesh, jax.{spelt(spec)})"
 
 
 def _line(file: str, key: str, variant: str | None) -> int | None:
@@ -138,10 +180,10 @@ def _named(prefix: Any, tree: Any, name: str) -> Iterator[_Known]:
             yield from _named(prefix[key], tree[key], f"{name}[{key!r}]")
 
 
-def _tree(tree: Any, specs: list[str], name: str, known: Sequence[_Known]) -> str:
+def _tree(tree: Any, specs: list[str], name: str, known: Sequence[_Known], empty: str = "P()") -> str:
     """The shortest prefix. `name` is an expression for `tree`, for the nodes that have no literal."""
     if len(set(specs)) <= 1:
-        return specs[0] if specs else "P()"
+        return specs[0] if specs else empty
     structure = jax.tree.structure(tree)
     if same := next((each for each in known if each.structure == structure and each.specs == specs), None):
         return same.name
@@ -155,7 +197,7 @@ def _tree(tree: Any, specs: list[str], name: str, known: Sequence[_Known]) -> st
     parts, start = {}, 0
     for key in sorted(tree) if isinstance(tree, dict) else range(len(tree)):
         count = len(jax.tree.leaves(tree[key]))
-        parts[key] = _tree(tree[key], specs[start : start + count], f"{name}[{key!r}]", known)
+        parts[key] = _tree(tree[key], specs[start : start + count], f"{name}[{key!r}]", known, empty)
         start += count
     if isinstance(tree, dict):
         return f"{{{', '.join(f'{key!r}: {part}' for key, part in parts.items())}}}"

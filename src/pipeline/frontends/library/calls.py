@@ -11,7 +11,6 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
 from pipeline import host_memory, provenance
-from pipeline.analysis.bandwidth import bandwidth
 from pipeline.engine import stages
 from pipeline.engine.measurement import Measurement, Stage, run_stages
 from pipeline.errors import UsageError
@@ -74,7 +73,7 @@ def check(
         ).record()
         if record["status"] == "ok" and reference is None and not _is_split(record):
             record |= {"status": "unchecked", "reason": _NOTHING_SPLIT, "check": None}
-        return Result(ranks.broadcast(diagnosed(record, files)))
+        return Result(ranks.broadcast(diagnose(record, files.text_at)))
 
 
 def plan(
@@ -110,7 +109,7 @@ def plan(
             options,
             Context(site, ProcessGroup(), files),
         )
-        return Result(diagnosed(run_stages(Measurement(task), stages.to_plan(task), _guard).record(), files))
+        return Result(diagnose(run_stages(Measurement(task), stages.to_plan(task), _guard).record(), files.text_at))
 
 
 @contextlib.contextmanager
@@ -202,11 +201,6 @@ def _guard(measurement: Measurement, stage: Stage) -> Measurement:
         if ranks.size > 1 and not isinstance(error, PointError):  # it may be this process's alone
             raise
         raise PointEndedError(describe_error(error, stage.name, ranks.rank)) from None
-
-
-def diagnosed(record: Record, files: UsersFiles) -> Record:
-    diagnose(record, files.text_at)
-    return record | {"bandwidth": bandwidth(record)}
 
 
 def _is_split(record: Record) -> bool:

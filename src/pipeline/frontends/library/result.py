@@ -8,7 +8,7 @@ from pipeline.analysis.guards import collective_in_words, refused_collectives
 from pipeline.analysis.senders import meaning
 from pipeline.results.codes import COLLECTIVE_KINDS, FINDING_CODES
 from pipeline.results.records import Collective, Finding, Record, Status, fits, needed_bytes, sent_bytes
-from pipeline.wording import counted, format_bytes, format_seconds, suggestion
+from pipeline.wording import counted, format_bytes, format_seconds, mesh_in_words, suggestion
 
 _LINES_SHOWN = 5
 
@@ -70,10 +70,10 @@ class Result:
 
     def _headline(self) -> str:
         record, need = self.record, needed_bytes(self.record)
-        mesh = ", ".join(f"{axis}={length}" for axis, length in (record["mesh"] or {}).items())
+        mesh = mesh_in_words(record["mesh"] or {})
         planned_for = record["environment"]["device_kind"] if self.status == "planned" and record["environment"] else ""
         devices = counted(record["devices"], f"{planned_for} device".strip())
-        facts = [f"{record['workload']}: {self.status} on {devices} ({mesh})"]
+        facts = [f"{record['workload']}: {self.status} on {devices}" + (mesh and f" ({mesh})")]
         if need is not None:
             limit = record["memory"]["limit_bytes"]
             facts.append(f"each needs {format_bytes(need)}" + (f" of {format_bytes(limit)}" if limit else ""))

@@ -144,8 +144,7 @@ def _run(searching: Search) -> bool:
 
 def _result(found: Found, rank: int, searching: Search, files: UsersFiles) -> LaidOut:
     record = found.recorded(rank, searching.notes, None)
-    diagnose(record, files.text_at)
-    return LaidOut(record, found.layout)
+    return LaidOut(diagnose(record, files.text_at), found.layout)
 
 
 def _headline(result: Result) -> str:

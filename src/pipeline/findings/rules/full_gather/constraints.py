@@ -1,4 +1,4 @@
-"""Changes to the sharding constraints inside a function, which are tried on a replay of it."""
+"""Edits to the sharding constraints inside a function, which are tried on a replay of it."""
 
 import ast
 import collections
@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Mapping
 import jax
 from jax.extend import core
 
+from pipeline.findings.diagnosis import Fix
 from pipeline.findings.fixes.calls import call_of
-from pipeline.findings.fixes.operands import layout_before
 from pipeline.findings.fixes.spelling import as_spec, spelt
-from pipeline.findings.fixes.trials import Change
 from pipeline.findings.reading import Reading
+from pipeline.findings.rules.full_gather.operands import layout_before
 from pipeline.hlo.purposes import Purpose
 from pipeline.hlo.signature import ShardedAxes, layout_of
 from pipeline.program.equations import CONSTRAINTS, Equation, shape_of
@@ -36,10 +36,10 @@ class _Rewriting(Replay):
         return bind(eqn, inputs) if result is None else [result]
 
 
-def for_gather(reading: Reading, purpose: Purpose, use: str | None) -> Iterator[Change]:
+def for_gather(reading: Reading, purpose: Purpose, use: str | None) -> Iterator[Fix]:
     constraint = reading.constraints.get(purpose.value)
     if use == "batch":
-        yield from _pinned(reading, purpose)
+        yield from _constraining_matmuls(reading, purpose)
     elif constraint and use == "split_again":
         yield from _in_stages(reading, purpose, constraint)
     elif constraint and (call := call_of(constraint, *_FUNCTIONS)):
@@ -54,15 +54,15 @@ def _replayed(
     edit: Edit,
     at: Equation | None,
     rewrite: Callable[[core.JaxprEqn, list[jax.Array]], jax.Array | None],
-) -> Change:
+) -> Fix:
     def rewritten(eqn: core.JaxprEqn, inputs: list[jax.Array]) -> jax.Array | None:
         is_meant = at is None or (eqn.primitive.name == at.name and reading.equations.span_of(eqn) == at.span)
         return rewrite(eqn, inputs) if is_meant else None
 
-    return Change(kind, [edit], _Rewriting(rewritten).apply)
+    return Fix(kind, [edit], _Rewriting(rewritten).apply)
 
 
-def _in_stages(reading: Reading, purpose: Purpose, constraint: Equation) -> Iterator[Change]:
+def _in_stages(reading: Reading, purpose: Purpose, constraint: Equation) -> Iterator[Fix]:
     shape, call = constraint.shape, call_of(constraint, *_FUNCTIONS)
     goal = layout_of(constraint.eqn.params[CONSTRAINTS[constraint.name]].spec, len(shape), reading.mesh_shape)
     start = layout_before(reading, purpose, shape)
@@ -95,7 +95,7 @@ def _in_stages(reading: Reading, purpose: Purpose, constraint: Equation) -> Iter
 def _way(
     start: ShardedAxes, goal: ShardedAxes, shape: tuple[int, ...], mesh_shape: Mapping[str, int]
 ) -> list[ShardedAxes]:
-    """The fewest layouts in between such that each step is one all-to-all, or splits or gathers along one mesh axis."""
+    """The fewest layouts in between such that each step is one all-to-all, or shards or gathers along one mesh axis."""
     before, after = ({axis for axes in layout for axis in axes} for layout in (start, goal))
     ways, queue = {start: list[ShardedAxes]()}, collections.deque([start])
     while queue and goal not in ways and len(ways) < _MOST_LAYOUTS:
@@ -116,14 +116,14 @@ def _changed(layout: ShardedAxes, dimension: int, axes: tuple[str, ...]) -> Shar
     return (*layout[:dimension], axes, *layout[dimension + 1 :])
 
 
-def _pinned(reading: Reading, purpose: Purpose) -> Iterator[Change]:
+def _constraining_matmuls(reading: Reading, purpose: Purpose) -> Iterator[Fix]:
     across = set(reading.purposes.names(purpose.value.across))
     data = reading.purposes.roles.among(reading.purposes.roles.data)
     batches = {(n, axes) for a in data for n, axes in zip(a.shape, a.layout, strict=True) if across & set(axes)}
     for rows, axes in sorted(batches, reverse=True)[:2]:
         spec = as_spec((axes,))
 
-        def pinned(
+        def on_matmuls(
             eqn: core.JaxprEqn, inputs: list[jax.Array], rows: int = rows, spec: jax.P = spec
         ) -> jax.Array | None:
             if eqn.primitive.name != "dot_general" or shape_of(eqn.outvars[0])[:1] != (rows,):
@@ -132,10 +132,10 @@ def _pinned(reading: Reading, purpose: Purpose) -> Iterator[Change]:
             return constrained
 
         edit = Edit(source=None, old=None, new=f"x = jax.lax.with_sharding_constraint(x, {spelt(spec)})")
-        yield _replayed(reading, "pin", edit, None, pinned)
+        yield _replayed(reading, "pin", edit, None, on_matmuls)
 
 
-def padded(reading: Reading, purpose: Purpose) -> Iterator[Change]:
+def padded(reading: Reading, purpose: Purpose) -> Iterator[Fix]:
     """A constraint that the devices do not divide is followed inside the program, but cannot be for an output."""
     for equation in reading.equations.named("sharding_constraint"):
         spec, call = getattr(equation.eqn.params["sharding"], "spec", None), call_of(equation, *_FUNCTIONS)
@@ -149,4 +149,4 @@ def padded(reading: Reading, purpose: Purpose) -> Iterator[Change]:
         layout = layout_of(spec, len(equation.shape), reading.mesh_shape)
         parts = (math.prod(reading.mesh_shape[axis] for axis in axes) for axes in layout)
         if any(length % count for length, count in zip(equation.shape, parts, strict=True)):
-            yield Change("padded", [call.replaced(f"ops.shard({call.argument(0)}, {spelt(spec)})")])
+            yield Fix("padded", [call.replaced(f"ops.shard({call.argument(0)}, {spelt(spec)})")])

@@ -1,10 +1,9 @@
-"""The cause of a wrong result in words, with its remedy."""
+"""The cause of a wrong result in words, with its fix."""
 
-import json
-
+from pipeline.findings.traffic import spelt_axes
 from pipeline.results.location import Edit, Fault
 
-_ALONG_SPLIT_AXIS = {
+_ALONG_SHARDED_DIMENSION = {
     "cumsum": "pipeline.ops.cumsum",
     "top_k": "pipeline.ops.top_k",
     "fft": "pipeline.ops.fftn",
@@ -13,7 +12,7 @@ _ALONG_SPLIT_AXIS = {
     "concatenate": "pipeline.ops.concatenate",
 }
 _REDUCTIONS = {"psum": "sum", "pmean": "mean", "pmax": "maximum", "pmin": "minimum"}
-_WHOLE = "jax.lax.with_sharding_constraint(..., P())"
+_REPLICATING = "jax.lax.with_sharding_constraint(..., P())"
 
 
 def cause_sentences(fault: Fault) -> tuple[str, str | None]:
@@ -31,8 +30,7 @@ def _edit(edit: Edit) -> str:
 
 def _in_the_text(fault: Fault) -> tuple[str, str, str | None]:
     """The cause; the advice, with {} for its code; and the code."""
-    names = [json.dumps(axis) for axis in fault["axes"]]
-    axes = names[0] if len(names) == 1 else f"({', '.join(names)})"
+    axes = spelt_axes(fault["axes"])
     name, instead, origin = fault["operation"], fault["instead"], fault["origin"]
     line = f"{'The gradient of ' * fault['backward']}{fault['source'] or 'a library'}"
     value = f"the {'gradient of' if fault['origin_backward'] else 'value from'} {origin}" if origin else "that value"
@@ -56,7 +54,7 @@ def _in_the_text(fault: Fault) -> tuple[str, str, str | None]:
             )
         case "summed_twice":
             by = f"by JAX in the gradient of {origin}" if fault["origin_backward"] else f"at {origin}"
-            why = f"is summed already, {by}, so the sum is taken twice" if origin else "every device holds whole"
+            why = f"is summed already, {by}, so the sum is taken twice" if origin else "is replicated"
             if fault["backward"]:
                 advice = "JAX adds this sum for a shard_map with check_vma=False; use {}."
                 return f"{line} sums over {axes} a value that {why}.", advice, "check_vma=True"
@@ -69,11 +67,12 @@ def _in_the_text(fault: Fault) -> tuple[str, str, str | None]:
                 f'jax.lax.pcast(weights, {axes}, to="varying")',
             )
         case "missing_reduction":
-            cause = f"{line} uses {value} as if it were whole, but it is only each device's own {part} along {axes}."
+            cause = f"{line} uses {value} as if it were global, but it is only each device's own {part} along {axes}."
             return cause, "Complete it first, with {}.", instead
         case "false_replica":
             return (
-                f"The {specs} leave out {axes}, which claims a replica, but {value} is only each device's own {part}.",
+                f"The {specs} leave out {axes}, which says that the result is replicated, but {value} is only each "
+                f"device's own {part}.",
                 "Return {} there.",
                 instead,
             )
@@ -85,16 +84,16 @@ def _in_the_text(fault: Fault) -> tuple[str, str, str | None]:
                 return cause, "Differentiate {} in place of the local loss.", f"jax.lax.pmean(loss, {axes})"
             return cause, "Use {}.", f"jax.lax.{instead}(..., {axes})"
         case "local_index":
-            cause = f"{line} counts within each device's block, and that local index is used as a global one."
-            return cause, "Add {}.", f"jax.lax.axis_index({axes}) * block_length"
+            cause = f"{line} counts within each shard, and that local index is used as a global one."
+            return cause, "Add {}.", f"jax.lax.axis_index({axes}) * shard_length"
         case "local_length":
-            cause = f"{line} divides by the length of one device's block, where the whole array's is needed."
+            cause = f"{line} divides by the length of one shard, where the global array's is needed."
             return cause, "Multiply that length by {}.", f"jax.lax.axis_size({axes})"
         case "wrong_scale":
             cause = f"{line} is too {'large' if instead == '/' else 'small'} by the number of devices along {axes}."
             return cause, "Append {}.", f"{instead} jax.lax.axis_size({axes})"
         case "same_key":
-            cause = f"{line} draws with one key on every device along {axes}, so all their blocks get the same numbers."
+            cause = f"{line} draws with one key on every device along {axes}, so all their shards get the same numbers."
             return cause, "Draw with {}.", f"jax.random.fold_in(key, jax.lax.axis_index({axes}))"
         case "different_keys":
             cause = f"{line} draws with a key that differs along {axes}, for a value that those devices share."
@@ -105,16 +104,16 @@ def _in_the_text(fault: Fault) -> tuple[str, str, str | None]:
             cause = f"The ppermute at {fault['source']} sends the wrong way along {axes}."
             return cause, "Its pairs are (source, destination); swap them.", None
         case "wrong_spec":
-            cause = f"An entry in the {specs} does not say how its array is split."
+            cause = f"An entry in the {specs} does not say how its array is sharded."
             return cause, f"For array {fault['position']}, counting from 0, give {{}}.", instead
         case "repeated_index":
             cause = f"{line} sets some elements more than once, and which value stays is not defined."
             return cause, "Make the indices unique, or combine the values with add, max or min.", None
         case _:
-            cause = f"{line} works along a dimension that is split over {axes}, so each device sees only its own piece."
-            if name in _ALONG_SPLIT_AXIS:
-                cause += f" Outside shard_map, {_ALONG_SPLIT_AXIS[name]} does it without a gather."
-            return cause, "Apply it to {}, and keep this device's part.", instead
+            cause = f"{line} works along a dimension that is sharded over {axes}, so each device sees only its shard."
+            if name in _ALONG_SHARDED_DIMENSION:
+                cause += f" Outside shard_map, {_ALONG_SHARDED_DIMENSION[name]} does it without a gather."
+            return cause, "Apply it to {}, and keep this device's shard.", instead
 
 
 def _compiler(fault: Fault) -> tuple[str, str, str | None]:
@@ -122,13 +121,13 @@ def _compiler(fault: Fault) -> tuple[str, str, str | None]:
     cause = f"This is a fault of the compiler: the program is right as written, and XLA partitions this {what} wrongly."
     match fault["instead"]:
         case "clamp":
-            cause += " It does not move a start beyond the end of a split axis back, as one device does."
+            cause += " It does not move a start beyond the end of a sharded dimension back, as one device does."
             return cause, "Clamp the start yourself, or use {}.", "pipeline.ops.update_slice"
         case "plain_specs":
             return cause, "Take `reduced` and `unreduced` out of the specs, so that the sum is not put off.", None
         case "whole_operands":
-            return cause, "Make its operands whole first, with {}, at the cost of a gather.", _WHOLE
+            return cause, "Replicate its operands first, with {}, at the cost of a gather.", _REPLICATING
         case "whole_result":
-            return cause, "Make its operands and its result whole, with {}, at the cost of a gather.", _WHOLE
+            return cause, "Replicate its operands and its result, with {}, at the cost of a gather.", _REPLICATING
         case _:
             return cause, "No way around it was found; write it with jax.shard_map, and report it to XLA.", None

@@ -1,18 +1,17 @@
-"""Another way to write the operation that causes a finding."""
+"""Another way to write the operation that causes a gather."""
 
 import ast
 from collections.abc import Iterator
 
-from pipeline.findings.fixes.calls import call_of, replacing
-from pipeline.findings.fixes.operands import layout_before
+from pipeline.findings.diagnosis import Fix
+from pipeline.findings.fixes.calls import call_of
 from pipeline.findings.fixes.spelling import as_spec, spelt
-from pipeline.findings.fixes.trials import Change
 from pipeline.findings.reading import Reading
+from pipeline.findings.rules.full_gather.operands import layout_before
 from pipeline.hlo.purposes import Purpose
 from pipeline.hlo.signature import ShardedAxes
-from pipeline.program.equations import Equation, shape_of, syntax, text_of
+from pipeline.program.equations import Equation, shape_of
 from pipeline.results.records import Edit
-from pipeline.runtime.executable import Executable
 
 _UPDATES = ("scatter", "scatter-add", "dynamic_update_slice")
 _FFTS = tuple(f"{inverse}{real}fft{rank}" for inverse in ("", "i") for real in ("", "r") for rank in ("", "2", "n"))
@@ -29,29 +28,29 @@ _PRIMITIVES = {
 }
 
 
-def for_gather(reading: Reading, purpose: Purpose, source: str | None) -> Iterator[Change]:
+def for_gather(reading: Reading, purpose: Purpose, source: str | None) -> Iterator[Fix]:
     taker = purpose.taking and reading.sources.of(purpose.taking.taker.instruction, producers_first=False)
     use = "update" if purpose.use == "pieces" else purpose.use or ""
     for equation in reading.equations.named(*_PRIMITIVES.get(use, ())):
         if equation.source in (source, taker) and (layout := layout_before(reading, purpose, equation.shape)):
             rewrite = {"cumulative": _cumsum, "top_k": _top_k, "fft": _fft, "update": _updates, "other": _matrices}
             rewrite |= {"concatenate": _concatenate, "callback": _callback}
-            if change := rewrite[use](reading, equation, layout):
-                yield change
+            if fix := rewrite[use](reading, equation, layout):
+                yield fix
 
 
 def _sharding(layout: ShardedAxes) -> str:
     return f"sharding={spelt(as_spec(layout))}"
 
 
-def _ops(equation: Equation, functions: tuple[str, ...], template: str) -> Change:
+def _ops(equation: Equation, functions: tuple[str, ...], template: str) -> Fix:
     """Where the user's line only calls a library that does it, the array is called `x`."""
     if call := call_of(equation, *functions):
-        return Change("ops", [call.replaced(template.replace("@", call.argument(0) or "x", 1))])
-    return Change("ops", [Edit(source=equation.source, old=None, new=template.replace("@", "x", 1))])
+        return Fix("ops", [call.replaced(template.replace("@", call.argument(0) or "x", 1))])
+    return Fix("ops", [Edit(source=equation.source, old=None, new=template.replace("@", "x", 1))])
 
 
-def _cumsum(_: Reading, equation: Equation, layout: ShardedAxes) -> Change | None:
+def _cumsum(_: Reading, equation: Equation, layout: ShardedAxes) -> Fix | None:
     if equation.eqn.params["reverse"] or equation.is_backward:
         return None
     call = call_of(equation, "cumsum")
@@ -62,14 +61,14 @@ def _cumsum(_: Reading, equation: Equation, layout: ShardedAxes) -> Change | Non
     )
 
 
-def _top_k(_: Reading, equation: Equation, layout: ShardedAxes) -> Change:
+def _top_k(_: Reading, equation: Equation, layout: ShardedAxes) -> Fix:
     call, axis = call_of(equation, "top_k"), equation.eqn.params.get("axis", -1)
     k = (call and call.argument(1, "k")) or equation.eqn.params["k"]
     along = "" if axis in (-1, len(layout) - 1) else f", axis={axis}"
     return _ops(equation, ("top_k",), f"ops.top_k(@, {k}{along}, {_sharding(layout)})")
 
 
-def _fft(reading: Reading, equation: Equation, layout: ShardedAxes) -> Change | None:
+def _fft(reading: Reading, equation: Equation, layout: ShardedAxes) -> Fix | None:
     call, kind = call_of(equation, *_FFTS), equation.eqn.params["fft_type"].name
     together = [other for other in reading.equations.all if other.span == equation.span and not other.is_backward]
     if equation not in together or sum(other.name == "fft" for other in together) > 1:
@@ -86,20 +85,20 @@ def _fft(reading: Reading, equation: Equation, layout: ShardedAxes) -> Change | 
     return None if any(layout[axis] for axis in axes) else _per_shard(equation, _FFTS, layout)
 
 
-def _matrices(_: Reading, equation: Equation, layout: ShardedAxes) -> Change | None:
+def _matrices(_: Reading, equation: Equation, layout: ShardedAxes) -> Fix | None:
     return None if any(layout[-2:]) else _per_shard(equation, _MATRIX_FUNCTIONS, layout)
 
 
-def _per_shard(equation: Equation, functions: tuple[str, ...], layout: ShardedAxes) -> Change | None:
-    """For an operation that works along no split axis, but that XLA has no rule for."""
+def _per_shard(equation: Equation, functions: tuple[str, ...], layout: ShardedAxes) -> Fix | None:
+    """For an operation that works along no sharded dimension, but that XLA has no rule for."""
     if (call := call_of(equation, *functions)) is None:
         return None
     spec, body = spelt(as_spec(layout)), call.with_argument(call.arguments[0], "part")
     new = f"jax.shard_map(lambda part: {body}, in_specs={spec}, out_specs={spec})({call.argument(0)})"
-    return Change("per_shard", [call.replaced(new)])
+    return Fix("per_shard", [call.replaced(new)])
 
 
-def _callback(_: Reading, equation: Equation, layout: ShardedAxes) -> Change | None:
+def _callback(_: Reading, equation: Equation, layout: ShardedAxes) -> Fix | None:
     if (call := call_of(equation, "callback", "print")) is None:
         return None
     arrays = [*call.arguments[1:], *(k.value for k in call.node.keywords if k.arg not in ("ordered", "partitioned"))]
@@ -107,10 +106,10 @@ def _callback(_: Reading, equation: Equation, layout: ShardedAxes) -> Change | N
         return None
     body, spec = call.with_argument(arrays[0], "part"), spelt(as_spec(layout))
     new = f"jax.shard_map(lambda part: {body}, in_specs={spec}, out_specs=None)({call.text(arrays[0])})"
-    return Change("callback", [call.replaced(new)])
+    return Fix("callback", [call.replaced(new)])
 
 
-def _concatenate(_: Reading, equation: Equation, layout: ShardedAxes) -> Change | None:
+def _concatenate(_: Reading, equation: Equation, layout: ShardedAxes) -> Fix | None:
     axis = equation.eqn.params["dimension"]
     shapes = [shape_of(operand) for operand in equation.eqn.invars]
     if not call_of(equation, "concatenate", "concat") or len({shape[axis] for shape in shapes}) > 1:
@@ -118,7 +117,7 @@ def _concatenate(_: Reading, equation: Equation, layout: ShardedAxes) -> Change 
     return _ops(equation, ("concatenate", "concat"), f"ops.concatenate(@, axis={axis}, {_sharding(layout)})")
 
 
-def _updates(reading: Reading, first: Equation, layout: ShardedAxes) -> Change | None:
+def _updates(reading: Reading, first: Equation, layout: ShardedAxes) -> Fix | None:
     """Every update of the array, since XLA gathers it once for all that follow each other."""
     alike = [e for e in reading.equations.named(*_UPDATES) if e.shape == first.shape and not e.is_backward]
     chain = [first]
@@ -128,7 +127,7 @@ def _updates(reading: Reading, first: Equation, layout: ShardedAxes) -> Change |
             chain.append(equation)
     edits = [edit for equation in chain if (edit := _update(equation, layout))]
     nested = len({edit["source"] for edit in edits}) < len(edits)  # one expression may then hold the other
-    return Change("ops", edits) if edits and not nested else None
+    return Fix("ops", edits) if edits and not nested else None
 
 
 def _update(equation: Equation, layout: ShardedAxes) -> Edit | None:
@@ -151,39 +150,3 @@ def _update(equation: Equation, layout: ShardedAxes) -> Edit | None:
     return call.replaced(
         f"ops.update_slice({call.argument(0)}, {call.argument(1)}, {start}, axis={axis}, {_sharding(layout)})"
     )
-
-
-def checking_vma(reading: Reading, source: str | None) -> Iterator[Change]:
-    for equation in reading.equations.named("shard_map"):
-        if equation.span is None or equation.eqn.params["check_vma"] or equation.source != source:
-            continue
-        line, file = equation.span.position[0], equation.span.file
-        keywords = [n for n in ast.walk(syntax(file)) if isinstance(n, ast.keyword) and n.arg == "check_vma"]
-        off = [keyword for keyword in keywords if ast.unparse(keyword.value) != "True"]
-        nearest = min(off, key=lambda keyword: abs(keyword.lineno - line), default=None)
-        if nearest is not None:
-            where, old = (
-                f"{(source or '').rpartition(':')[0]}:{nearest.lineno}",
-                ast.get_source_segment(text_of(file), nearest),
-            )
-            yield Change("check_vma", [Edit(source=where, old=old, new="check_vma=True")])
-
-
-def cast(maker: Equation | None, dtype: str) -> Iterator[Change]:
-    if maker is None or (node := maker.expression) is None:
-        return
-    call = call_of(maker, "astype")
-    if call and len(call.arguments) == 2:
-        yield Change("cast", [call.replaced(f"jnp.{dtype}", call.arguments[1])])
-    elif isinstance(node, ast.BinOp):
-        yield Change("cast", [replacing(maker, node, f"({ast.unparse(node)}).astype(jnp.{dtype})")])
-
-
-def jitted(executable: Executable) -> Edit | None:
-    """If the function can be traced."""
-    name = executable.definition.name
-    try:
-        executable.program  # noqa: B018
-    except Exception:  # it needs values, which is why it is driven from the host
-        return None
-    return Edit(source=None, old=None, new=f"{name} = jax.jit({name})") if name.isidentifier() else None

@@ -1,4 +1,4 @@
-"""How an array lay on the mesh before it was gathered. A traced array on Auto axes does not know."""
+"""How an array was sharded before it was gathered. A traced array on Auto axes does not know."""
 
 import itertools
 import math
@@ -10,7 +10,7 @@ from pipeline.hlo.signature import ShardedAxes
 
 
 def layout_before(reading: Reading, purpose: Purpose, shape: tuple[int, ...]) -> ShardedAxes | None:
-    """For the array of this whole `shape`, whose axes XLA may have put in another order."""
+    """For the array of this global `shape`, whose axes XLA may have put in another order."""
     purposes = reading.purposes
     if purpose.value.opcode == "all-gather":
         steps = gathers.chain(purpose.value)
@@ -32,16 +32,16 @@ def layout_before(reading: Reading, purpose: Purpose, shape: tuple[int, ...]) ->
 def _completed(
     reading: Reading, shape: tuple[int, ...], own: list[tuple[int, tuple[str, ...]]], others: tuple[str, ...]
 ) -> ShardedAxes | None:
-    """The gathered mesh axes are known. Those of the `others` that still split the array show in the lengths."""
+    """The gathered mesh axes are known. Those of the `others` that still shard the array show in the lengths."""
     used = [axes for argument in reading.arguments for axes in argument.layout]
     layout = []
-    for whole, (length, gathered) in zip(shape, own, strict=True):
+    for full, (length, gathered) in zip(shape, own, strict=True):
         choices = (more for count in range(len(others) + 1) for more in itertools.combinations(others, count))
-        fitting = [c for c in choices if length * math.prod(reading.mesh_shape[a] for a in c + gathered) == whole]
+        fitting = [c for c in choices if length * math.prod(reading.mesh_shape[a] for a in c + gathered) == full]
         if not fitting:
             return None
-        # Among mesh axes of one length, those that split an input's axis of this length.
-        alike = {a.layout[n] for a in reading.arguments for n, other in enumerate(a.shape) if other == whole}
+        # Among mesh axes of one length, those that shard an input's dimension of this length.
+        alike = {a.layout[n] for a in reading.arguments for n, other in enumerate(a.shape) if other == full}
         more = max(fitting, key=lambda choice: any(set(choice + gathered) == set(axes) for axes in alike))
         others = tuple(axis for axis in others if axis not in more)
         layout.append(next((axes for axes in used if set(axes) == set(more + gathered)), more + gathered))

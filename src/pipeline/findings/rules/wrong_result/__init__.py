@@ -1,0 +1,78 @@
+"""The values differ from the reference's: where they first diverge, why, and the fix."""
+
+from collections.abc import Iterator
+
+from pipeline.findings.diagnosis import Diagnosis, subject
+from pipeline.findings.rules.wrong_result.causes import cause_sentences
+from pipeline.results.location import Difference, Location, NotFinite, Parting
+from pipeline.results.records import Record
+from pipeline.wording import counted, first_few
+
+
+def detect(record: Record) -> Iterator[Diagnosis]:
+    if record["status"] != "wrong":
+        return
+    reason, location = record["reason"] or "", record["location"]
+    source, fix, sentences = line_at_fault(record), None, [f"{reason[:1].lower()}{reason[1:]}"]
+    if location:
+        sentences += [_divergence(location["parting"])] if location["parting"] else []
+        for fault in location["faults"]:
+            text, code = cause_sentences(fault)
+            sentences.append(text)
+            fix = fix or code
+        sentences.append(_outcome(location))
+    is_other_tree = record["check"] and record["check"]["tolerance"] is None and not (location and location["faults"])
+    if is_other_tree and not record["step"]:  # a script's user wrote no reference
+        sentences.append("Return the same leaves, shapes and dtypes as the reference.")
+    message = f"{subject(record, source)} gives a wrong result: {' '.join(filter(None, sentences))}"
+    yield Diagnosis("wrong_result", message, source, fix)
+
+
+def line_at_fault(record: Record) -> str | None:
+    if not (location := record["location"]):
+        return record["source"]
+    lines = (found["source"] for found in (*location["faults"], location["parting"]) if found)
+    return next(filter(None, lines), record["source"])
+
+
+def _divergence(found: Parting) -> str:
+    other = "one device" if found["against"] == "one_device" else "the reference"
+    place = f"{'at' if found['exact'] else 'at or before'} {operation_in_words(found)}"
+    if found["iterations"]:
+        place += f", in iteration {' of '.join(str(number + 1) for number in reversed(found['iterations']))}"
+    if found["difference"]:
+        return f"It first diverges from {other} {place}: {_difference(found['difference'], other)}."
+    if found["against"] == "reference":
+        return f"It first diverges from the reference {place}, whose result the reference has nowhere."
+    return f"It first diverges from {other} {place}."
+
+
+def operation_in_words(found: Parting | NotFinite) -> str:
+    return f"the `{found['operation']}` of {'the gradient of ' * found['backward']}{found['source'] or 'a library'}"
+
+
+def _difference(difference: Difference, other: str) -> str:
+    devices, count = difference["devices"], difference["differing"]
+    where = f" on device{'s' * (len(devices) > 1)} {first_few(devices, 8)}" if devices else ""
+    factor = f", by a factor of {difference['factor']:.6g}" if difference["factor"] and count > 1 else ""
+    values = f"{difference['held']} where {other} has {difference['expected']}"
+    if difference["elements"] == 1:
+        return f"it differs{where}, with {values}"
+    amount = f"{count:,} of {counted(difference['elements'], 'element')} differ{'s' * (count == 1)}"
+    return f"{amount}{where}{factor}, and {difference['index']} is {values}"
+
+
+def _outcome(location: Location) -> str:
+    faults = location["faults"]
+    if location["untold"]:
+        return f"Which line is at fault cannot be told, because {location['untold']}."
+    if not faults:
+        return "The values do not show why."
+    if faults[0]["cause"] in ("same_key", "different_keys"):
+        then = " The point is then unchecked, as its random numbers depend on the device count."
+        return f"Given the same numbers, all else agrees.{then}" if location["mended"] else ""
+    if location["mended"]:
+        return f"Tried with {'these changes' if faults[1:] else 'that change'}, the result was right."
+    if faults[0]["cause"] in ("repeated_index", "compiler"):
+        return ""
+    return "That was not seen to make the whole result right, so there may be more."
