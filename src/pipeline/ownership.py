@@ -51,7 +51,7 @@ class UsersFiles:
         if not is_outside_jax(filename):
             return False
         self._paths[_short_name(filename)].add(filename)
-        return package_of(filename) not in _FRAMEWORKS
+        return not is_framework(filename)
 
     def text_at(self, source: str) -> str | None:
         name, _, number = source.rpartition(":")
@@ -73,6 +73,17 @@ def is_outside_jax(filename: str) -> bool:
 def is_installed_model(filename: str) -> bool:
     """Installed code that is neither JAX nor a general framework."""
     return is_outside_jax(filename) and package_of(filename) not in {None, *_FRAMEWORKS}
+
+
+def is_framework(filename: str) -> bool:
+    return package_of(filename) in _FRAMEWORKS
+
+
+@functools.cache
+def is_engine(filename: str) -> bool:
+    """Shardsweep's own, apart from what a program calls: `ops`, and the wrappers within JAX."""
+    path = Path(filename).resolve()
+    return _is_ours(path) and path.relative_to(resources.PACKAGE).parts[0] not in ("ops", "private_jax")
 
 
 def calling_packages() -> set[str]:

@@ -1,6 +1,7 @@
 """A point taken through the worker's steps in the test's own process, which spares the start of a job."""
 
 import contextlib
+import functools
 from pathlib import Path
 
 import jax
@@ -12,6 +13,7 @@ from pipeline.findings import diagnose
 from pipeline.frontends.workload.building import read_workload
 from pipeline.frontends.workload.source import FrozenSource
 from pipeline.frontends.workload.tasks import SizedWorkload
+from pipeline.results.copies import quoted_line
 from pipeline.results.points import Point, WorkloadInfo
 from pipeline.runtime.context import Context
 from pipeline.runtime.environment import DeviceEnvironment
@@ -32,10 +34,6 @@ def guard(measurement, stage):
 def opened(path, copies, **params):
     """Yields measure(size, *strategies, devices=4), which returns checked, untimed records by strategy."""
     source = FrozenSource(Path(path), copies)
-
-    def source_text(place):
-        name, _, line = place.rpartition(":")
-        return (copies / name).read_text().splitlines()[int(line) - 1].strip()
 
     def measure(size, *strategies, devices=4, limit_bytes=None, mesh=None, timeout_s=600.0, plan=False, cache=None):
         site = DeviceEnvironment(
@@ -60,7 +58,7 @@ def opened(path, copies, **params):
             )
             task = sized.task(point, site.devices)
             found = run_stages(Measurement(task), (stages.to_plan if plan else stages.to_check)(task), guard)
-            records[strategy] = diagnose(found.record(), source_text)
+            records[strategy] = diagnose(found.record(), functools.partial(quoted_line, copies))
         return records
 
     try:

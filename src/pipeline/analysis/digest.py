@@ -15,6 +15,8 @@ class DistinctFinding:
     code: str
     source: str | None
     source_text: str | None
+    stack: list[str]
+    scope: str | None
     expected: bool
     message: str  # with the numbers of `example`
     example: Record  # the largest point that has the finding
@@ -41,6 +43,8 @@ def _folded(group: list[tuple[Record, Finding]]) -> DistinctFinding:
         code=finding["code"],
         source=finding["source"],
         source_text=finding["source_text"],
+        stack=finding["stack"],
+        scope=finding["scope"],
         expected=finding["expected"],
         message=finding["message"],
         example=example,

@@ -1,9 +1,10 @@
 """Traffic by line, so that a table's bytes can be traced to the code."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from pipeline.analysis.selection import grouped
 from pipeline.results.codes import PATTERNS
+from pipeline.results.origins import parts_of, shared_scope
 from pipeline.results.records import Collective, Record, Traffic
 
 
@@ -14,8 +15,11 @@ def traffic_by_line(
     if record["collectives"] is None:
         return None
     sending = [c for c in record["collectives"] if c["executions"] != 0 and c["group_size"] != 1]
-    alike = grouped(sending, lambda c: (c["source"], c["kind"], str(c["mesh_axes"]), c["pattern"], code_of(c)))
-    rows = [_row(collectives, code_of(collectives[0])) for collectives in alike.values()]
+    lines = [line for collective in sending for line in _by_line(collective, code_of(collective))]
+    alike = grouped(
+        lines, lambda row: (row["source"], row["kind"], str(row["mesh_axes"]), row["pattern"], row["finding"])
+    )
+    rows = list(map(_total, alike.values()))
     total = sum(row["sent_bytes"] or 0 for row in rows)
     for row in rows:
         row["share"] = row["sent_bytes"] / total if total and row["sent_bytes"] is not None else None
@@ -27,17 +31,30 @@ def meaning(row: Traffic) -> str | None:
     return row["finding"] or PATTERNS.get(row["pattern"] or "")
 
 
-def _row(collectives: list[Collective], finding: str | None) -> Traffic:
-    first = collectives[0]
-    counted = all(c["executions"] is not None for c in collectives)
-    sized = counted and all(c["sent_bytes"] is not None for c in collectives)
-    return Traffic(
-        source=first["source"],
-        kind=first["kind"],
-        mesh_axes=first["mesh_axes"],
-        count=sum(c["executions"] or 0 for c in collectives) if counted else None,
-        sent_bytes=sum((c["sent_bytes"] or 0) * (c["executions"] or 0) for c in collectives) if sized else None,
-        share=None,
-        pattern=first["pattern"],
-        finding=finding,
-    )
+def _by_line(collective: Collective, finding: str | None) -> Iterator[Traffic]:
+    count = collective["executions"]
+    for source, parts in grouped(parts_of(collective), lambda part: part["source"]).items():
+        sent = _sum([part["sent_bytes"] for part in parts])
+        yield Traffic(
+            source=source,
+            scope=shared_scope(part["scope"] for part in parts),
+            kind=collective["kind"],
+            mesh_axes=collective["mesh_axes"],
+            count=count,
+            sent_bytes=None if sent is None or count is None else sent * count,
+            share=None,
+            pattern=collective["pattern"],
+            finding=finding,
+        )
+
+
+def _total(rows: list[Traffic]) -> Traffic:
+    return rows[0] | {
+        "scope": shared_scope(row["scope"] for row in rows),
+        "count": _sum([row["count"] for row in rows]),
+        "sent_bytes": _sum([row["sent_bytes"] for row in rows]),
+    }
+
+
+def _sum(amounts: list[int | None]) -> int | None:
+    return None if None in amounts else sum(filter(None, amounts))

@@ -22,6 +22,7 @@ _TRACEBACK_LINES = 12
 _OUTPUT_LINES = 40
 _DETAIL_ROWS = 6
 _FEW_WORKLOADS = 3
+_WIDEST_PATH = 40
 
 
 def show_points(results: Results, folder: Path) -> None:
@@ -86,6 +87,8 @@ def show_findings(results: Results) -> None:
             say(finding.message, indent=2)
             if finding.source_text:
                 say(f"{finding.source}: {finding.source_text}", "dim", indent=4)
+            if finding.scope:
+                say(f"in {finding.scope}", "dim", indent=4)
     for (workload, code), group in grouped((f for f in found if f.expected), lambda f: (f.workload, f.code)).items():
         strategies = sorted({strategy for finding in group for strategy in finding.strategies})
         sources = some((finding.source for finding in group if finding.source), 3)
@@ -102,9 +105,18 @@ def show_details(results: Results) -> None:
                 say(point_name(point), "bold")
             for table in tables:
                 say(f"{table.title}:", indent=2)
-                show_rows(table.headings, table.rows, table.left, indent=4)
+                show_rows(table.headings, [list(map(_shortened, row)) for row in table.rows], table.left, indent=4)
                 if table.note:
                     say(table.note, "dim", indent=4)
+
+
+def _shortened(cell: str) -> str:
+    """A long path or scope loses its first names, which say the least."""
+    names = cell.split("/")
+    if len(cell) <= _WIDEST_PATH or len(names) == 1 or " " in cell:
+        return cell
+    endings = ("/".join(["…", *names[start:]]) for start in range(1, len(names)))
+    return next((ending for ending in endings if len(ending) <= _WIDEST_PATH), f"…/{names[-1]}")
 
 
 def show_verdict(results: Results) -> None:

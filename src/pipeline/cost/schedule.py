@@ -11,6 +11,7 @@ from pipeline.cost.links import Group, collective_seconds
 from pipeline.cost.rates import Rates, Unit
 from pipeline.hlo.collectives import Exchange, exchanges
 from pipeline.hlo.executions import repeats
+from pipeline.hlo.merged import Portions
 from pipeline.hlo.module import Computation, HloModule, Instruction, parse_module
 from pipeline.hlo.sources import Sources
 from pipeline.results.records import LIMITS, Limit, LineTime, Predicted, Unmodelled
@@ -29,15 +30,16 @@ def predict(
     program, rates = parse_module(text), Rates.of(target)
     player = _Player(program, rates, gpus_per_node or target.gpus_per_node or 1)
     total = player.played(program.entry)
-    sources = Sources(program, is_user_file)
-
-    def source(instruction: Instruction, kind: str) -> str | None:
-        return sources.of(instruction, producers_first=kind in ("all-reduce", "reduce-scatter"))
-
+    portions = Portions(program, Sources(program, is_user_file))
     by_line: dict[tuple[str | None, str], float] = collections.defaultdict(float)
     for (instruction, kind), seconds in total.lines.items():
-        by_line[source(instruction, kind), kind] += seconds
-    unmodelled = dict.fromkeys((what, source(instruction, what)) for instruction, what in total.unmodelled)
+        for portion in portions.of(instruction):
+            by_line[portion.origin["source"], kind] += seconds * portion.share
+    unmodelled = dict.fromkeys(
+        (what, portion.origin["source"])
+        for instruction, what in total.unmodelled
+        for portion in portions.of(instruction)
+    )
     exposed_s, flops = sum(total.limits[link] for link in _LINKS), sum(total.flops.values())
     at_peak_s = {unit: count / rates.peak_flops[unit] for unit, count in total.flops.items()}
     plain_s = at_peak_s.pop("f32", 0.0)  # the plain units are hardware of their own, beside the tensor cores

@@ -11,6 +11,7 @@ from pipeline.engine import traces
 from pipeline.engine.measurement import Measurement, Profile
 from pipeline.engine.traces import Event, Operation
 from pipeline.hlo.collectives import exchanges
+from pipeline.hlo.merged import Portion, Portions
 from pipeline.hlo.module import Instruction, parse_module
 from pipeline.hlo.sources import Sources
 from pipeline.results.records import LineTime
@@ -66,7 +67,9 @@ def line_times(seconds: Mapping[Operation, float], text: str, is_user_file: Call
             totals[None, "other"] += seconds[operation]
         # A loop's span covers those of its body, unless XLA made one kernel of it.
         elif seen.isdisjoint(index.inside(instruction)):
-            totals[index.line_and_kind(instruction)] += seconds[operation]
+            portions, kind = index.portions_and_kind(instruction)
+            for portion in portions:
+                totals[portion.origin["source"], kind] += seconds[operation] * portion.share
     ranked = sorted(totals.items(), key=lambda item: -item[1])
     return [LineTime(source=source, kind=kind, time_s=time_s) for (source, kind), time_s in ranked if time_s]
 
@@ -77,7 +80,8 @@ class _Index:
     def __init__(self, text: str, is_user_file: Callable[[str], bool]) -> None:
         self._program = parse_module(text)
         self._module = text.partition(",")[0].split()[1]
-        self._sources, self._exchanges = Sources(self._program, is_user_file), exchanges(self._program)
+        self._portions = Portions(self._program, Sources(self._program, is_user_file))
+        self._exchanges = exchanges(self._program)
         computations = self._program.computations.values()
         self._by_name = {name: each for computation in computations for name, each in computation.instructions.items()}
         self._by_kernel = {re.sub(r"\W", "_", name): each for name, each in self._by_name.items()}
@@ -95,12 +99,11 @@ class _Index:
                 yield inner
                 yield from self.inside(inner)
 
-    def line_and_kind(self, instruction: Instruction) -> tuple[str | None, str]:
+    def portions_and_kind(self, instruction: Instruction) -> tuple[list[Portion], str]:
         while instruction.opcode.endswith(("-done", "-update")):
             instruction = self._by_name[instruction.operands[0]]
         wrapped = self.inside(instruction) if instruction.opcode in ("async-start", "fusion") else ()
         collective = next((each for each in (instruction, *wrapped) if each in self._exchanges), None)
         if collective is None:
-            return self._sources.of(instruction, producers_first=False), "compute"
-        kind = self._exchanges[collective].kind
-        return self._sources.of(collective, producers_first=kind in ("all-reduce", "reduce-scatter")), kind
+            return self._portions.of(instruction), "compute"
+        return self._portions.of(collective), self._exchanges[collective].kind

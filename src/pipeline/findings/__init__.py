@@ -7,6 +7,7 @@ from pipeline.analysis.senders import traffic_by_line
 from pipeline.findings.diagnosis import Diagnosis
 from pipeline.findings.rules import RULES, diagnoses
 from pipeline.results.codes import is_expected
+from pipeline.results.origins import lines_of, origin_at
 from pipeline.results.records import Finding, Record
 
 SourceText = Callable[[str], str | None]
@@ -27,7 +28,7 @@ def findings(record: Record, source_text: SourceText) -> list[Finding]:
         Finding(
             code=diagnosis.code,
             message=diagnosis.message,
-            source=diagnosis.source,
+            **origin_at(record, diagnosis.source),
             source_text=source_text(diagnosis.source) if diagnosis.source else None,
             expected=_is_intended(diagnosis, record),
             remedy=diagnosis.fix,
@@ -38,4 +39,7 @@ def findings(record: Record, source_text: SourceText) -> list[Finding]:
 
 def _is_intended(diagnosis: Diagnosis, record: Record) -> bool:
     causes = [_is_intended(cause, record) for cause in diagnosis.causes]
-    return is_expected(diagnosis.code, diagnosis.source, record["expected"]) or (bool(causes) and all(causes))
+    lines = lines_of(origin_at(record, diagnosis.source)) or [None]
+    return any(is_expected(diagnosis.code, line, record["expected"]) for line in lines) or (
+        bool(causes) and all(causes)
+    )

@@ -7,6 +7,7 @@ from pipeline.analysis.selection import grouped
 from pipeline.findings.inputs import shard_bytes
 from pipeline.hlo.memory import CompiledMemory
 from pipeline.hlo.peak import Temporary
+from pipeline.results.origins import shared_scope
 from pipeline.results.records import ArrayInfo, Held, MemoryPart
 
 _STEP = re.compile(r"""\[(?:'[^']*'|"[^"]*"|[^\]])*\]|\.?\w+""")
@@ -20,7 +21,9 @@ def memory_breakdown(
 ) -> list[MemoryPart]:
     """Largest first, but for what is left over after the largest inputs and lines."""
     subtrees = _ranked([_part("input", name, size) for name, size in _subtrees(inputs, 1)])[:_MOST_INPUTS]
-    lines = _ranked([_line(found) for found in grouped(temporaries, lambda each: each.source).values()])[:_MOST_LINES]
+    lines = _ranked([_line(found) for found in grouped(temporaries, lambda each: each.origin["source"]).values()])[
+        :_MOST_LINES
+    ]
     unlisted = memory.temporaries - sum(part["bytes"] for part in lines)
     rest = [
         _part("input", "other inputs", memory.arguments - sum(part["bytes"] for part in subtrees)),
@@ -34,7 +37,7 @@ def memory_breakdown(
 
 
 def _subtrees(leaves: Sequence[ArrayInfo], depth: int) -> Iterator[tuple[str, int]]:
-    """An argument is parted where it holds weights, which the program multiplies, beside much that it does not."""
+    """An argument is divided where it holds weights, which the program multiplies, beside much that it does not."""
     for name, subtree in grouped(leaves, lambda leaf: _prefix(leaf, depth)).items():
         size = sum(map(shard_bytes, subtree))
         children = list(grouped(subtree, lambda leaf: _prefix(leaf, depth + 1)).values())
@@ -56,11 +59,12 @@ def _line(temporaries: list[Temporary]) -> MemoryPart:
     name = largest.shape + (f" and {len(temporaries) - 1} more" if len(temporaries) > 1 else "")
     name += ", kept for the backward pass" if largest.kept else ""
     size = sum(temporary.bytes for temporary in temporaries)
-    return MemoryPart(what="temporary", name=name, source=largest.source, bytes=size, kept=largest.kept)
+    origin = largest.origin | {"scope": shared_scope(temporary.origin["scope"] for temporary in temporaries)}
+    return MemoryPart(what="temporary", name=name, **origin, bytes=size, kept=largest.kept)
 
 
 def _part(what: Held, name: str, size: int) -> MemoryPart:
-    return MemoryPart(what=what, name=name, source=None, bytes=size, kept=False)
+    return MemoryPart(what=what, name=name, source=None, stack=[], scope=None, bytes=size, kept=False)
 
 
 def _ranked(parts: list[MemoryPart]) -> list[MemoryPart]:

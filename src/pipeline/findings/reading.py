@@ -156,12 +156,13 @@ class Reading:
             asks_whole = piece == taking.gathered.elements and not self.purposes.mask(axes) & purpose.value.across
             if asks_whole or (purpose.use == "split_again" and piece == taking.taker.elements):
                 maker = self.equations.maker(equation.eqn.invars[0])
-                lines = (collective["source"], taker_line)
+                lines = (self.sources.of(purpose.value.instruction, producers_first=False), taker_line)
                 is_near = equation.source in lines or (maker is not None and maker.source in lines)
                 if asks_whole or is_near:
                     ranked.append(((asks_whole, equation.source == lines[0], is_near), equation))
         if ranked:
             (asks_whole, *_), equation = max(ranked, key=lambda pair: pair[0])
-            self.constraints[purpose.value], collective["source"] = equation, equation.source
+            self.constraints[purpose.value] = equation
+            collective.update(self.sources.origin_of_equation(equation.eqn))
             if asks_whole and purpose.use in _NEEDLESS:
                 collective["use"] = "constraint"

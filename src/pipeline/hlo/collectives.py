@@ -1,6 +1,8 @@
 """The communication between devices in a compiled program."""
 
+import collections
 import functools
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -9,11 +11,12 @@ from typing import NamedTuple
 from pipeline.hlo.executions import count_executions
 from pipeline.hlo.flow import result_shapes
 from pipeline.hlo.groups import Groups, linked_groups, parse_groups, spanned_axes
+from pipeline.hlo.merged import Portion, Portions
 from pipeline.hlo.module import Computation, HloModule, Instruction, parse_module
 from pipeline.hlo.shapes import Array, arrays_in
 from pipeline.hlo.sources import Sources
 from pipeline.hlo.traffic import message_bytes, sent_bytes
-from pipeline.results.records import Collective
+from pipeline.results.records import Collective, CollectivePart, Origin
 
 _REDUCING = {"all-reduce", "reduce-scatter"}
 _PAIRED = {"collective-permute", "send", "recv"}
@@ -50,11 +53,12 @@ def collectives_of(
             return None, None
         return max(map(len, groups)), spanned_axes(groups, mesh_shape) if on_this_mesh else None
 
-    collectives = {}
+    collectives, portions = {}, Portions(program, sources)
     for computation, instruction in found:
         kind, arrays = _kind(instruction), _result(instruction)
         result_bytes = _total_bytes(arrays)
         group_size, axes = size_and_axes(_devices(instruction), _numbering(instruction))
+        sent, own = sent_bytes(kind, result_bytes, group_size), portions.of(instruction)
         collectives[instruction] = Collective(
             kind=kind,
             result_bytes=result_bytes,
@@ -64,15 +68,37 @@ def collectives_of(
             executions=executions[computation.name].count,
             in_loop=executions[computation.name].in_loop,
             alone=len(found) == 1 and _computes_nothing_but(instruction, program),
-            sent_bytes=sent_bytes(kind, result_bytes, group_size),
-            # A reduction finishes the operation before it; the others fetch data for the operation after.
-            source=sources.of(instruction, producers_first=kind in _REDUCING),
+            sent_bytes=sent,
+            **_main_origin(own),
+            parts=_parts(own, sent),
             pattern=None,
             use=None,
             part_of_input=None,
             rebuilds_axis=False,
         )
     return collectives
+
+
+def _main_origin(portions: list[Portion]) -> Origin:
+    by_line = collections.Counter[str | None]()
+    for portion in portions:
+        by_line[portion.origin["source"]] += portion.bytes
+    return max(portions, key=lambda portion: (by_line[portion.origin["source"]], portion.bytes)).origin
+
+
+def _parts(portions: list[Portion], sent: int | None) -> list[CollectivePart]:
+    """Rounded so that they add up to `sent`."""
+    if all(portion.origin == portions[0].origin for portion in portions):
+        return []
+    ends = list(itertools.accumulate((portion.bytes for portion in portions), initial=0))
+    return [
+        CollectivePart(
+            **portion.origin,
+            result_bytes=portion.bytes,
+            sent_bytes=None if sent is None else sent * end // ends[-1] - sent * start // ends[-1],
+        )
+        for portion, (start, end) in zip(portions, itertools.pairwise(ends), strict=True)
+    ]
 
 
 class Exchange(NamedTuple):

@@ -9,18 +9,21 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import TypeAlias
 
-from pipeline.hlo.flow import ELEMENTWISE, Flow, is_backward, is_forward, maker, op_name, result_shapes
+from pipeline.hlo.flow import ELEMENTWISE, MOVING, Flow, HloValue, is_backward, is_forward, op_name, result_shapes
+from pipeline.hlo.merged import Portions
 from pipeline.hlo.module import Computation, HloModule, Instruction, integer_field
 from pipeline.hlo.shapes import arrays_in, tuple_elements
 from pipeline.hlo.sources import Sources
+from pipeline.results.records import Origin
 
 _SAME_BUFFER = {"bitcast", "opt-barrier", "add-dependency"}
 _IN_PLACE = {"dynamic-update-slice", "scatter"}
+_HANDLING = MOVING | {"slice", "dynamic-slice", "dynamic-update-slice"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Temporary:
-    source: str | None
+    origin: Origin
     shape: str  # "bf16[16,2048,4096]"
     bytes: int
     kept: bool  # from the forward pass, for the backward one
@@ -30,7 +33,9 @@ class Temporary:
 class _Buffer:
     shape: str
     bytes: int  # 0 for an input, an output, or one that takes another's place
-    writer: Instruction
+    writer: Instruction  # the root of a fusion, if that has a name
+    root: Instruction
+    position: int  # among the results of a collective
     born: int
     last_used: int
     last_user: Instruction
@@ -49,17 +54,54 @@ def temporaries_at_peak(program: HloModule, flow: Flow, sources: Sources) -> lis
         changes[buffer.last_used + 1] -= buffer.bytes
     totals = list(itertools.accumulate(changes))
     peak = totals.index(max(totals))
-    # A stack that a loop fills belongs to the line that computes its rows.
-    rows = {v.instruction: maker(v.operands[1]).instruction for v in flow.values if v.opcode == "dynamic-update-slice"}
-    found = []
-    for buffer in lives.buffers:
-        if buffer.bytes and buffer.born <= peak <= buffer.last_used:
-            writer = rows.get(buffer.writer, buffer.writer)
-            source, shape = sources.of(writer, producers_first=True), buffer.shape.partition("{")[0]
-            found.append(
-                Temporary(source, shape, buffer.bytes, is_forward(buffer.writer) and is_backward(buffer.last_user))
-            )
-    return found
+    origins = _Origins(program, flow, sources)
+    return [
+        Temporary(
+            origins.of(buffer),
+            buffer.shape.partition("{")[0],
+            buffer.bytes,
+            is_forward(buffer.writer) and is_backward(buffer.last_user),
+        )
+        for buffer in lives.buffers
+        if buffer.bytes and buffer.born <= peak <= buffer.last_used
+    ]
+
+
+class _Origins:
+    """A buffer belongs to the line that computes its elements, however a loop or XLA has stacked or moved them."""
+
+    def __init__(self, program: HloModule, flow: Flow, sources: Sources) -> None:
+        self._sources, self._portions = sources, Portions(program, sources)
+        self._values = {value.instruction: value for value in flow.values}
+        self._loop_lines = {sources.own_line(loop) for loop in flow.conditions}
+
+    def of(self, buffer: _Buffer) -> Origin:
+        writer = buffer.writer
+        if len(portions := self._portions.of(writer)) > 1:
+            return portions[buffer.position].origin
+        if not self._has_line(writer) and (value := self._values.get(buffer.root)):
+            writer = self._computing(value) or writer
+        # The result of a matmul that XLA left without a line is more like what takes it than like its operands.
+        return self._sources.origin(writer, producers_first=writer.opcode in ELEMENTWISE)
+
+    def _has_line(self, instruction: Instruction) -> bool:
+        """What a loop does to stack and unstack its rows has the loop's line."""
+        line = self._sources.own_line(instruction)
+        return line is not None and line not in self._loop_lines
+
+    def _computing(self, start: HloValue) -> Instruction | None:
+        waiting, seen = [start], set()
+        while waiting:
+            if (value := waiting.pop()) in seen:
+                continue
+            seen.add(value)
+            if value.opcode == "dynamic-update-slice":
+                waiting.append(value.operands[1])
+            elif value.opcode in _HANDLING:  # of a carry, what the loop computes before what it starts with
+                waiting += value.operands if value.opcode == "carry" else value.operands[:1]
+            elif value.opcode not in ("parameter", "constant", "broadcast") or self._has_line(value.instruction):
+                return value.instruction
+        return None
 
 
 class _Lives:
@@ -104,12 +146,15 @@ class _Lives:
             branches = [self._program.computations[name] for _, name in instruction.callees]
             return [self.run(branch, {0: given}) for branch, given in zip(branches, operands[1:], strict=False)][-1]
         if opcode.endswith("-start"):  # it holds on to its operands until it is done
-            results = [self._written(instruction, shape, [], [], operands) for shape in result_shapes(instruction)]
+            results = [
+                self._written(instruction, n, shape, [], [], operands)
+                for n, shape in enumerate(result_shapes(instruction))
+            ]
             return [results[0] if len(results) == 1 else results, operands]
         roots = self._roots(instruction, callees.get("calls"))
         shapes = tuple_elements(instruction.shape) or [instruction.shape]
         results = [
-            self._written(instruction, shape, roots[n : n + 1], dying, operands) for n, shape in enumerate(shapes)
+            self._written(instruction, n, shape, roots[n : n + 1], dying, operands) for n, shape in enumerate(shapes)
         ]
         return results if instruction.shape.startswith("(") else results[0]
 
@@ -123,14 +168,20 @@ class _Lives:
         return [inside[root.operands[0]] if root.opcode == "bitcast" else root for root in roots]
 
     def _written(
-        self, instruction: Instruction, shape: str, roots: list[Instruction], dying: list[_Tree], operands: list[_Tree]
+        self,
+        instruction: Instruction,
+        position: int,
+        shape: str,
+        roots: list[Instruction],
+        dying: list[_Tree],
+        operands: list[_Tree],
     ) -> _Tree:
         size = _size(shape)
         writer = roots[0] if roots else instruction
         if writer.opcode in _IN_PLACE:
             for target in _leaves(operands):
                 if _size(target.shape) == size:
-                    target.writer = writer
+                    target.writer = target.root = writer
                     return target
         if writer.opcode in ELEMENTWISE:  # it may write over an operand that nothing needs any more
             spent = next(
@@ -140,7 +191,7 @@ class _Lives:
                 spent.last_used = self.clock - 1
                 dying.remove(spent)
         named = writer if op_name(writer) else instruction
-        self.buffers.append(_Buffer(shape, size, named, self.clock, self.clock, instruction))
+        self.buffers.append(_Buffer(shape, size, named, writer, position, self.clock, self.clock, instruction))
         return self.buffers[-1]
 
     def _loop(self, loop: Instruction, body: Computation, carry: _Tree) -> _Tree:

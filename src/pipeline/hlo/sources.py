@@ -4,57 +4,87 @@ import collections
 import re
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from typing import TYPE_CHECKING
 
-from pipeline.hlo.module import HloModule, Instruction, integer_field, unquote
-from pipeline.ownership import place
+from pipeline.hlo.flow import op_name
+from pipeline.hlo.frames import CallStack, CodeLine, Frames
+from pipeline.hlo.module import HloModule, Instruction
+from pipeline.hlo.scopes import scope_in
+from pipeline.results.records import Origin
+
+if TYPE_CHECKING:
+    from jax.extend.core import JaxprEqn
 
 _FRAME = re.compile(r"\bstack_frame_id=(\d+)")
 _Edges = dict[Instruction, list[Instruction]]
 
 
 class Sources:
-    """Finds "loss.py:21" for the instructions of one program."""
+    """Finds "loss.py:21", with its stack and scope, for the instructions of one program."""
 
     def __init__(self, program: HloModule, is_user_file: Callable[[str], bool]) -> None:
         self._program = program
-        self._by_frame = _user_lines(program.tables, is_user_file)
+        frames = {
+            instruction: int(found[1])
+            for computation in program.computations.values()
+            for instruction in computation.instructions.values()
+            if (found := _FRAME.search(instruction.bare_attributes))
+        }
+        self._frames = Frames(program.tables, set(frames.values()), is_user_file)
+        stacks = self._frames.stacks
+        self._stacks = {instruction: stacks[frame] for instruction, frame in frames.items() if frame in stacks}
+
+    def origin(self, instruction: Instruction, *, producers_first: bool) -> Origin:
+        """Its own. XLA leaves many collectives without one; then that of the nearest along the flow of data."""
+        if (lender := self._lender(instruction, producers_first)) is None:
+            return Origin(source=None, stack=[], scope=None)
+        return self._origin(self._stacks[lender], op_name(lender))
+
+    def origin_of_equation(self, eqn: "JaxprEqn") -> Origin:
+        """For an operation that compiles to nothing."""
+        traceback = eqn.source_info.traceback
+        lines = [CodeLine(frame.file_name, frame.line_num) for frame in (traceback.frames if traceback else ())]
+        return self._origin(self._frames.stack_of(lines[::-1]), f"{eqn.source_info.name_stack}/")
 
     def of(self, instruction: Instruction, *, producers_first: bool) -> str | None:
-        """Its own line. XLA leaves many collectives without one; then the line nearest along the flow of data."""
-        frame = self._own(instruction)
-        if self._by_frame and (frame is None or _is_implicit_gather(instruction)):
-            consumer, producer, caller = (frames.get(instruction) for frames in self._borrowed)
-            if frame is None:
-                frame = (producer or consumer or caller) if producers_first else (consumer or producer or caller)
-            elif frame == producer:
-                # JAX 0.12 labels a gather with the operation that made the array, not the one that needs it whole.
-                frame = consumer or frame
-        return None if frame is None else self._by_frame[frame]
+        """The line that holds the operation itself, as a traced equation has it. It may lie below the source."""
+        lender = self._lender(instruction, producers_first)
+        return lender and str(self._stacks[lender].candidates[-1])
 
-    def _own(self, instruction: Instruction) -> int | None:
-        """Its stack frame, if that leads to a user's file."""
-        frame = _FRAME.search(instruction.bare_attributes)
-        return int(frame[1]) if frame and int(frame[1]) in self._by_frame else None
+    def own_line(self, instruction: Instruction) -> CodeLine | None:
+        return self._stacks[instruction].candidates[-1] if instruction in self._stacks else None
+
+    def _origin(self, stack: CallStack, name: str) -> Origin:
+        line = self._frames.telling(stack)
+        return Origin(source=line and str(line), stack=list(map(str, stack.lines)), scope=scope_in(name))
+
+    def _lender(self, instruction: Instruction, producers_first: bool) -> Instruction | None:
+        own = self._stacks.get(instruction)
+        if not self._stacks or (own and not _is_implicit_gather(instruction)):
+            return instruction if own else None
+        consumer, producer, caller = (lenders.get(instruction) for lenders in self._borrowed)
+        if own is None:
+            return (producer or consumer or caller) if producers_first else (consumer or producer or caller)
+        # JAX 0.12 labels a gather with the operation that made the array, not the one that needs it replicated.
+        return consumer if consumer and producer and self._stacks[producer] is own else instruction
 
     @cached_property
-    def _borrowed(self) -> list[dict[Instruction, int]]:
-        """For every instruction, the frame of the nearest consumer, producer and caller that has one."""
+    def _borrowed(self) -> list[dict[Instruction, Instruction]]:
+        """For every instruction, the nearest consumer, producer and caller that has a stack."""
         computations = self._program.computations
-        own = {}
         downstream: _Edges = collections.defaultdict(list)
         upstream: _Edges = collections.defaultdict(list)
         inside: _Edges = collections.defaultdict(list)
         for computation in computations.values():
             for instruction in computation.instructions.values():
-                if _can_lend(instruction) and (frame := self._own(instruction)):
-                    own[instruction] = frame
                 for _, callee in instruction.callees:
                     if callee in computations:
                         inside[instruction] += computations[callee].instructions.values()
         for producer, consumer in _data_flow(self._program):
             downstream[producer].append(consumer)
             upstream[consumer].append(producer)
-        return [_spread(own, edges) for edges in (upstream, downstream, inside)]
+        lenders = list(filter(_can_lend, self._stacks))
+        return [_spread(lenders, edges) for edges in (upstream, downstream, inside)]
 
 
 def _is_implicit_gather(instruction: Instruction) -> bool:
@@ -82,34 +112,13 @@ def _data_flow(program: HloModule) -> Iterator[tuple[Instruction, Instruction]]:
             yield callee.root, instruction
 
 
-def _spread(own: dict[Instruction, int], edges: _Edges) -> dict[Instruction, int]:
-    """One breadth-first search from all the instructions that have a frame, so that the whole takes linear time."""
-    frames, queue = dict(own), collections.deque(own)
+def _spread(lenders: list[Instruction], edges: _Edges) -> dict[Instruction, Instruction]:
+    """One breadth-first search from all the lenders, so that the whole takes linear time."""
+    nearest, queue = {lender: lender for lender in lenders}, collections.deque(lenders)
     while queue:
         instruction = queue.popleft()
         for neighbour in edges.get(instruction, ()):
-            if neighbour not in frames:
-                frames[neighbour] = frames[instruction]
+            if neighbour not in nearest:
+                nearest[neighbour] = nearest[instruction]
                 queue.append(neighbour)
-    return frames
-
-
-def _user_lines(tables: dict[str, dict[int, str]], is_user_file: Callable[[str], bool]) -> dict[int, str]:
-    """For each stack frame, the innermost line in a user's file at or above it."""
-    paths = {number: unquote(row) for number, row in tables.get("FileNames", {}).items()}
-    names = {number: path for number, path in paths.items() if is_user_file(path)}
-    locations = {}
-    for number, row in tables.get("FileLocations", {}).items():
-        name, line = names.get(integer_field(row, "file_name_id") or 0), integer_field(row, "line")
-        if name and line:
-            locations[number] = place(name, line)
-
-    frames = tables.get("StackFrames", {})
-    # XLA prints parent_frame_id one too high. The first frame has no parent, so it shows by how much.
-    excess = integer_field(frames.get(1, ""), "parent_frame_id") or 0
-    lines: dict[int, str] = {}
-    for number, row in sorted(frames.items()):  # parents come first
-        parent = (integer_field(row, "parent_frame_id") or 0) - excess
-        if found := locations.get(integer_field(row, "file_location_id") or 0) or lines.get(parent):
-            lines[number] = found
-    return lines
+    return nearest

@@ -16,9 +16,26 @@ def family_axes(record: Record) -> dict[str, Value]:
     return {name: value for name, value in Axes.of(record).flat().items() if name not in PLAIN_AXES}
 
 
+def whole_mesh(record: Record) -> dict[str, int]:
+    """A point that never got a mesh has the lengths that it asked for."""
+    return record["mesh"] or record["asked_mesh"]
+
+
+def shown_mesh(record: Record) -> dict[str, int]:
+    """Without the axes of length 1, which shard nothing, unless the user set them."""
+    return {axis: length for axis, length in whole_mesh(record).items() if length != 1 or axis in record["asked_mesh"]}
+
+
 def mesh_text(record: Record) -> str | None:
-    """'data=4,model=2'. A point that never got a mesh has the lengths that it asked for."""
-    mesh = record["mesh"] or record["asked_mesh"]
+    """'data=4,model=2'."""
+    return _spelt_mesh(shown_mesh(record))
+
+
+def whole_mesh_text(record: Record) -> str | None:
+    return _spelt_mesh(whole_mesh(record))
+
+
+def _spelt_mesh(mesh: dict[str, int]) -> str | None:
     return ",".join(f"{axis}={length}" for axis, length in mesh.items()) or None
 
 

@@ -86,10 +86,11 @@ def _traffic(point: Record) -> Table:
             ",".join(row["mesh_axes"] or []) or "-",
             "varies" if row["count"] is None else f"{row['count']:,}",
             meaning(row) or "",
+            row["scope"] or "",
         ]
         for row in point["traffic"] or []
     ]
-    headings = ["line", "sent", "share", "kind", "mesh axis", "count", "pattern or finding"]
+    headings = ["line", "sent", "share", "kind", "mesh axis", "count", "pattern or finding", "scope"]
     return Table("traffic", "Traffic by line", headings, rows)
 
 
@@ -97,10 +98,17 @@ def _memory(point: Record) -> Table:
     memory_breakdown = point["memory"]["at_peak"] or []
     total = max(needed_bytes(point) or 0, sum(holding["bytes"] for holding in memory_breakdown), 1)
     rows = [
-        [h["name"], format_bytes(h["bytes"]), _share(h["bytes"] / total), h["what"], h["source"] or ""]
+        [
+            h["name"],
+            format_bytes(h["bytes"]),
+            _share(h["bytes"] / total),
+            h["what"],
+            h["source"] or "",
+            h["scope"] or "",
+        ]
         for h in memory_breakdown
     ]
-    return Table("memory", "Memory at the peak", ["holds", "bytes", "share", "what", "line"], rows)
+    return Table("memory", "Memory at the peak", ["holds", "bytes", "share", "what", "line", "scope"], rows)
 
 
 def _predicted(point: Record) -> Table:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from pipeline.analysis.phrases import TIMES, on_devices, size_label, some, with_parameters
 from pipeline.analysis.selection import contender, global_size, grouped
+from pipeline.report.cells import shown_mesh
 from pipeline.results.records import ArrayInfo, Record, needed_bytes
 from pipeline.wording import counted, format_bytes, listed
 
@@ -62,7 +63,8 @@ def _unplaced(point: Record) -> bool:
 def _layout(group: list[Record]) -> LayoutView:
     point = group[0]
     mesh = point["mesh"] or {}
-    axes = f", mesh {', '.join(f'{name}={length}' for name, length in mesh.items())}" if mesh else ""
+    shown = ", ".join(f"{name}={length}" for name, length in shown_mesh(point).items())
+    axes = f", mesh {shown}" if shown else ""
     inputs = "Inputs, once copied: between calls they lie whole on the first device" if _unplaced(point) else "Inputs"
     sides = [
         _side(title, leaves, mesh)
@@ -88,7 +90,7 @@ def mesh_picture(mesh: dict[str, int]) -> Picture | None:
         for row in _shown(rows, _MOST_ROWS)
     ]
     placement = f"{listed(down)} down, {across} across" if down else f"{across} across"
-    return Picture(f" {TIMES} ".join(mesh), _dimensions(list(mesh.values())), "devices", placement, tiles)
+    return Picture(f" {TIMES} ".join(long), _dimensions([mesh[axis] for axis in long]), "devices", placement, tiles)
 
 
 def _side(title: str, leaves: list[ArrayInfo], mesh: dict[str, int]) -> Side:

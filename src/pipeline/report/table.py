@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from pipeline.analysis.predictions import is_bound
-from pipeline.report.cells import family_axes, finding_codes, fits_text, mesh_text
+from pipeline.report.cells import family_axes, finding_codes, fits_text, whole_mesh_text
 from pipeline.results.axes import spelt
 from pipeline.results.records import Record, Results, sent_bytes
 from pipeline.wording import printable
@@ -49,7 +49,7 @@ _COLUMNS: dict[str, Callable[[Record], Value]] = {
     "expected_findings": lambda record: finding_codes(record, expected=True),
     "device_kind": _field("environment", "device_kind"),
     "reason": _field("reason"),
-    "mesh": mesh_text,
+    "mesh": whole_mesh_text,
     **{name: _field("check", name) for name in ("precision", "resolution")},
     **{f"throughput_{name}": _field("throughput", name) for name in ("unit", "per_call", "per_s")},
     **{

@@ -14,6 +14,7 @@ from pipeline.errors import UsageError
 from pipeline.privacy import Secrets, public_config, public_sweep
 from pipeline.results.assignment import RankSettings
 from pipeline.results.axes import Axes
+from pipeline.results.copies import quoted_line
 from pipeline.results.files import keep_private, names_in, read_json, write_atomically, write_json
 from pipeline.results.migration import Relabelling, upgraded_manifest, upgraded_sweep
 from pipeline.results.points import Point, WorkloadInfo
@@ -246,15 +247,9 @@ class SweepFolder:
         return [found.get(point.id) or self._unmeasured(point) for point in self.manifest.points]
 
     def source_line(self, workload: str, source: str) -> str | None:
-        """The text at a place such as `loss.py:21`, from the sweep's copy of the workload."""
-        name, _, number = source.rpartition(":")
-        files = [path for path in (self.source / workload).rglob("*.py") if path.name == name]
-        if len(files) != 1 or not number.isdigit():
-            return None
-        lines = files[0].read_bytes().splitlines()
-        if not 0 < int(number) <= len(lines):
-            return None
-        return self.manifest.secrets.scrubbed(lines[int(number) - 1].decode(errors="replace").strip())
+        """The text at a place such as `loss.py:21`, from the sweep's copies."""
+        text = quoted_line(self.source / workload, source)
+        return text and self.manifest.secrets.scrubbed(text)
 
     def _unmeasured(self, point: Point) -> Record:
         return point.record("skipped" if point.skipped else "pending", self.manifest.platform, point.skipped)

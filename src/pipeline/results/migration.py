@@ -11,6 +11,7 @@ from pipeline.results.records import Record
 # For each part of a record, the fields that were added to it, with what stands for them in a record from before.
 # A field that is missing and not listed here is damage.
 _ARRAY: dict[str, object] = {"multiplied": None, "donation": None}
+_ORIGIN: dict[str, object] = {"stack": [], "scope": None}
 ADDED: dict[str, dict[str, object]] = {
     "": {
         "params": {},
@@ -20,11 +21,20 @@ ADDED: dict[str, dict[str, object]] = {
         **dict.fromkeys(("profile", "trace", "layout", "recompiles", "callback_shapes", "remedies", "step")),
     },
     "memory": {"at_peak": None},
+    "memory.at_peak": _ORIGIN,
+    "traffic": {"scope": None},
     "check": {"precision": None, "widened_from": [], "resolution": None, "note": None, "compared": None},
     "inputs": _ARRAY,
     "outputs": _ARRAY,
-    "collectives": {"pattern": None, "use": None, "part_of_input": None, "rebuilds_axis": False},
-    "findings": {"remedy": None},
+    "collectives": {
+        "pattern": None,
+        "use": None,
+        "part_of_input": None,
+        "rebuilds_axis": False,
+        "parts": [],
+        **_ORIGIN,
+    },
+    "findings": {"remedy": None, **_ORIGIN},
 }
 _LARGE = 0.45  # of the largest sharded input
 

@@ -73,12 +73,19 @@ class Time(TypedDict):
 Held = Literal["input", "output", "temporary"]
 
 
-class MemoryPart(TypedDict):
-    """A part of a device's memory at the peak."""
+class Origin(TypedDict):
+    """Where in the code something comes from."""
+
+    source: str | None  # the frame that tells operations apart: "loss.py:21", "maxtext/layers/moe.py:5793"
+    stack: list[str]  # the frames outside JAX, outermost first
+    scope: str | None  # the name stack, "block_0/gate"; for several operations, a * stands for what differs
+
+
+class MemoryPart(Origin):
+    """A part of a device's memory at the peak. Only temporaries have an origin."""
 
     what: Held
     name: str  # a subtree of the inputs or outputs; for temporaries, the shape of the largest
-    source: str | None  # the line that makes the temporaries
     bytes: int
     kept: bool  # from the forward pass, for the backward one
 
@@ -87,7 +94,7 @@ class Memory(TypedDict):
     per_device_bytes: int | None  # the compiler's: arguments + outputs + temporaries - aliases
     temporary_bytes: int | None
     unplaced_bytes: int | None  # whole inputs that the first device holds besides
-    unsharded_bytes: int | None  # a plan of a large program leaves it out if the inputs alone overfill a card
+    unsharded_bytes: int | None  # a plan of a large program leaves it out if the inputs alone overfill a GPU
     limit_bytes: int | None
     peak_bytes: int | None  # the allocator's, where the platform has one
     at_peak: list[MemoryPart] | None  # largest first
@@ -101,7 +108,14 @@ class Transfer(TypedDict):
     count: int
 
 
-class Collective(TypedDict):
+class CollectivePart(Origin):
+    """One array of a collective that XLA merged."""
+
+    result_bytes: int | None
+    sent_bytes: int | None
+
+
+class Collective(Origin):
     kind: str  # HLO's name, without -start
     result_bytes: int | None  # per device and execution
     result_shapes: list[list[int]]  # one for each array that it carries
@@ -111,20 +125,21 @@ class Collective(TypedDict):
     in_loop: bool
     alone: bool  # the program computes nothing besides, so its time is this collective's
     sent_bytes: int | None  # modelled, per device and execution
-    source: str | None  # "loss.py:21"
+    parts: list[CollectivePart]  # if XLA merged it from several lines; its own origin is then that of most bytes
     pattern: str | None  # one of PATTERNS
     use: str | None  # of one that has no pattern: what takes its result, such as "sort"
-    part_of_input: float | None  # a gathered piece, against that of the largest input that it comes from
-    rebuilds_axis: bool  # it gathers an axis as long as an input's split one
+    part_of_input: float | None  # a gathered shard, against that of the largest input that it comes from
+    rebuilds_axis: bool  # it gathers an axis as long as an input's sharded one
 
 
 class Traffic(TypedDict):
     """The collectives of one line that are alike."""
 
     source: str | None
+    scope: str | None
     kind: str
     mesh_axes: list[str] | None
-    count: int | None  # executions per call
+    count: int | None  # executions per call; a merged collective counts at each of its lines
     sent_bytes: int | None  # per device and call
     share: float | None  # of the bytes that are known
     pattern: str | None
@@ -169,17 +184,16 @@ class Predicted(TypedDict):
     communication_s: float  # all collectives, hidden or not
     exposed_s: float  # the part of the communication that kernels do not hide
     flops: float
-    utilization: float  # their rate, as a share of the card's peak for their types
+    utilization: float  # their rate, as a share of the GPU's peak for their types
     limits_s: dict[Limit, float]  # time_s, by what the device is waiting for
     lines: list[LineTime]  # longest first; they add up to compute_s + communication_s
     lower_bound: bool  # because something is unmodelled
     unmodelled: list[Unmodelled]
 
 
-class Finding(TypedDict):
+class Finding(Origin):
     code: str
     message: str
-    source: str | None
     source_text: str | None
     expected: bool  # listed in the workload's EXPECTED
     remedy: str | None  # the code in `message` that can be pasted
@@ -212,7 +226,7 @@ class FailureInfo(TypedDict):
 class Environment(TypedDict):
     """Where a point was measured, which on a cluster is not where the sweep was submitted."""
 
-    device_kind: str  # the card, the plan's target, or the CPU's model
+    device_kind: str  # the GPU, the plan's target, or the CPU's model
     virtual_devices: bool
     hosts: list[str]
     cpu_count: int

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pipeline.privacy import Secrets
+from pipeline.results.copies import copy_named_files
 from pipeline.results.files import write_atomically, write_json
 from pipeline.results.records import Record
 from pipeline.wording import clipped
@@ -21,6 +22,9 @@ class RecordWriter:
         if failure := record["failure"]:
             record["failure"] = failure | {"traceback": failure["traceback"] and clipped(failure["traceback"])}
         write_json(record_path(self.path, record["id"]), record)
+
+    def write_sources(self, record: Record) -> None:
+        copy_named_files(record, self.path / "source" / record["workload"])
 
     def write_program(self, point_id: str, text: str) -> None:
         write_atomically(self.path / "programs" / f"{point_id}.txt", text, durable=False)

@@ -134,7 +134,7 @@ def _tags(record: Record, standing: Standing | None) -> dict[str, str]:
         },
         "memory": cells.memory_text(record),
         "sent": cells.sent_text(record),
-        "mesh": cells.mesh_text(record),
+        "mesh": cells.whole_mesh_text(record),
         PROBLEM: problem_of(record),
         "line": problem_of(record) and _line(record),
         "reason": reason,

@@ -99,16 +99,17 @@ class Runner:
 
     def _guard(self, m: Measurement, stage: Stage) -> Measurement:
         if stage.name == LOCATING and m.verdict and m.verdict.status == "wrong" and self.ranks.leads:
-            self._write_program(m)
+            self._write_code(m)
             self._watch.keep_verdict(m.record())
         return self._watch.run(m.task.point, stage.name, lambda: stage.run(m))
 
     def _write(self, m: Measurement) -> None:
         if self.ranks.leads:
-            self._write_program(m)
+            self._write_code(m)
             self._writer.write_record(m.record(self._log_of))
 
-    def _write_program(self, m: Measurement) -> None:
+    def _write_code(self, m: Measurement) -> None:
+        self._writer.write_sources(m.record())
         if m.program_text:
             self._writer.write_program(m.task.point.id, m.program_text)
 

@@ -127,6 +127,7 @@ class _Cell:
     def _write(self, result: Planned) -> None:
         if result.program_text:
             self._folder.writer.write_program(result.record["id"], result.program_text)
+        self._folder.writer.write_sources(result.record)
         self._folder.write_record(result.record)
 
     def _fail(self, error: Exception) -> None:

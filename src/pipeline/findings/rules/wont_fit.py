@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from pipeline.findings.diagnosis import Diagnosis, Fix, Proposal, advised, part_in_words, subject
 from pipeline.findings.inputs import compiled_bytes, shard_bytes
 from pipeline.findings.rules import donation_unused, full_gather, gathers_saved, output_replicated, state_replicated
+from pipeline.results.origins import lines_of
 from pipeline.results.records import MemoryPart, Record, fits, needed_bytes
 from pipeline.wording import counted, format_bytes
 
@@ -84,7 +85,7 @@ def _rematerialized(bench: "Workbench") -> Iterator[Fix]:
         return
     for scan in reversed(traced.named("scan")):  # inner loops first
         spans = map(traced.span_of, equations(scan.eqn.params["jaxpr"]))
-        if largest["source"] in (scan.source, *(span.source for span in spans if span)):
+        if {scan.source, *(span.source for span in spans if span)}.intersection(lines_of(largest)):
             yield from with_checkpoint(scan, "recompute")
 
 

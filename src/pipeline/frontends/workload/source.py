@@ -14,7 +14,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 
 from pipeline.ownership import calling_packages, is_installed_model, is_library, package_of
-from pipeline.results.files import write_atomically
+from pipeline.results.copies import QUOTED, write_copy
 
 _OUTSIDE = "_outside"  # holds the user's modules that are not below the workload's folder
 
@@ -69,7 +69,7 @@ class FrozenSource(importlib.abc.MetaPathFinder):
         else:
             copy = self._copies / _OUTSIDE / origin.resolve().relative_to(origin.anchor)
         if not copy.exists():
-            write_atomically(copy, origin.read_bytes())
+            write_copy(copy, origin, origin.read_bytes())
         self._files.add(str(origin))
         self._modules.add(name)
         return _CopyLoader(name, str(origin), copy.read_bytes())
@@ -128,6 +128,6 @@ def edited_files(path: Path, copies: Path) -> list[Path]:
     for copy in sorted(copies.rglob("*.py")):
         first, *rest = copy.relative_to(copies).parts
         origin = Path(path.anchor, *rest) if first == _OUTSIDE else path.parent.joinpath(first, *rest)
-        if origin.is_file() and origin.read_bytes() != copy.read_bytes():
+        if first != QUOTED and origin.is_file() and origin.read_bytes() != copy.read_bytes():
             edited.append(origin)
     return edited

@@ -30,9 +30,10 @@ _PRIMITIVES = {
 
 def for_gather(reading: Reading, purpose: Purpose, source: str | None) -> Iterator[Fix]:
     taker = purpose.taking and reading.sources.of(purpose.taking.taker.instruction, producers_first=False)
+    own = reading.sources.of(purpose.value.instruction, producers_first=False)
     use = "update" if purpose.use == "pieces" else purpose.use or ""
     for equation in reading.equations.named(*_PRIMITIVES.get(use, ())):
-        if equation.source in (source, taker) and (layout := layout_before(reading, purpose, equation.shape)):
+        if equation.source in (source, own, taker) and (layout := layout_before(reading, purpose, equation.shape)):
             rewrite = {"cumulative": _cumsum, "top_k": _top_k, "fft": _fft, "update": _updates, "other": _matrices}
             rewrite |= {"concatenate": _concatenate, "callback": _callback}
             if fix := rewrite[use](reading, equation, layout):
