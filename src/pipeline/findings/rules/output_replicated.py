@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from pipeline.findings import inputs
 from pipeline.findings.diagnosis import Diagnosis, Proposal, advised, and_more, line_of, out_specs_setting, subject
 from pipeline.findings.rules import full_gather
+from pipeline.results.origins import lines_of, origin_at
 from pipeline.results.records import ArrayInfo, Record
 from pipeline.wording import format_bytes
 
@@ -26,7 +27,8 @@ def detect(record: Record) -> Iterator[Diagnosis]:
         f"{format_bytes(largest['bytes'])} on each of {record['devices']} devices, although its inputs are sharded."
     )
     otherwise = f"Shard it with {out_specs_setting(record)}, along a dimension that the device count divides."
-    if causes := tuple(gather for gather in full_gather.detect(record) if gather.source == source):
+    gathers = full_gather.detect(record)
+    if causes := tuple(each for each in gathers if source in (each.source, *lines_of(origin_at(record, each.source)))):
         otherwise = "The cause is its full_gather."
     yield dataclasses.replace(advised("output_replicated", source, what, _LEADS, otherwise, record), causes=causes)
 
