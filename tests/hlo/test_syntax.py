@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from pipeline.hlo.groups import linked_groups, parse_groups, spanned_axes
 from pipeline.hlo.module import split_top_level, unquote
-from pipeline.hlo.shapes import Array, arrays_in, tuple_elements
+from pipeline.hlo.shapes import HloArray, arrays_in, tuple_elements
 
 extents = st.lists(st.integers(1, 4), min_size=1, max_size=4)
 
@@ -121,7 +121,7 @@ DTYPES = {"pred": "bool", "s8": "int8", "u16": "uint16", "bf16": "float16", "f32
 def test_arrays_are_as_large_as_numpy_makes_them(arrays):
     texts = [f"{dtype}[{joined(shape)}]{{{joined(range(len(shape)))}}}" for dtype, shape in arrays]
     nested = f"(({', '.join(texts[:2])}), token[], /*index=2*/({', '.join(texts[2:])}))"
-    assert arrays_in(nested) == [Array(shape, math.prod(shape) * np.dtype(DTYPES[d]).itemsize) for d, shape in arrays]
+    assert arrays_in(nested) == [HloArray(shape, math.prod(shape) * np.dtype(DTYPES[d]).itemsize) for d, shape in arrays]
     assert tuple_elements(nested) == [f"({', '.join(texts[:2])})", "token[]", f"({', '.join(texts[2:])})"]
 
 

@@ -86,7 +86,7 @@ exit status, the first that applies
 
 
 @dataclass
-class Arguments:
+class CommandLine:
     verb: str = "run"
     folders: list[Path] = field(default_factory=list)
     overrides: list[str] = field(default_factory=list)
@@ -96,7 +96,7 @@ class Arguments:
     flags: set[str] = field(default_factory=set)
 
 
-def parse_arguments(argv: Sequence[str]) -> Arguments:
+def parse_arguments(argv: Sequence[str]) -> CommandLine:
     if "--" not in argv:
         return _parse_ours(argv)
     at = argv.index("--")
@@ -113,8 +113,8 @@ def parse_arguments(argv: Sequence[str]) -> Arguments:
     return arguments
 
 
-def _parse_ours(argv: Sequence[str]) -> Arguments:
-    arguments, verb_given = Arguments(), False
+def _parse_ours(argv: Sequence[str]) -> CommandLine:
+    arguments, verb_given = CommandLine(), False
     words = [word for word in argv if word.strip()]
     while words:
         word = words.pop(0)
@@ -147,7 +147,7 @@ def _is_folder(word: str) -> bool:
     return not keyed or os.path.exists(word)  # noqa: PTH110 (Path's raises on a name that is too long)
 
 
-def _about_stray(word: str, arguments: Arguments, verb_given: bool) -> str:
+def _about_stray(word: str, arguments: CommandLine, verb_given: bool) -> str:
     name = word.lower().lstrip("+")
     if arguments.verb == "list":
         return f"list takes no '{word}'; it takes workload=FILE and --config-dir."
@@ -166,7 +166,7 @@ def _about_stray(word: str, arguments: Arguments, verb_given: bool) -> str:
     return f"unknown verb '{word}'; {suggestion(word, VERBS)}"
 
 
-def _read_flag(word: str, following: list[str], arguments: Arguments) -> None:
+def _read_flag(word: str, following: list[str], arguments: CommandLine) -> None:
     typed, has_value, value = word.partition("=")
     if typed[0] in _DASHES:
         raise UsageError(f"'{word}' starts with a typographic dash; type it again with - or --.")
@@ -212,7 +212,7 @@ def _instead_of(flag: str, value: str) -> str:
     return f"settings are written without dashes, as {bare.replace('-', '_')}={shown}."
 
 
-def _refuse_idle_flags(arguments: Arguments) -> None:
+def _refuse_idle_flags(arguments: CommandLine) -> None:
     """`resume DIR --cfg job` must not resume."""
     if "--resolve" in arguments.flags and "--cfg" not in arguments.flags:
         raise UsageError("--resolve goes with --cfg job; add that to print the config.")

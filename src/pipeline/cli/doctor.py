@@ -1,6 +1,6 @@
 """The verb `doctor`."""
 
-from pipeline.cli.arguments import Arguments
+from pipeline.cli.arguments import CommandLine
 from pipeline.cli.terminal import say
 from pipeline.config.compose import compose
 from pipeline.config.site_file import site_file
@@ -10,7 +10,7 @@ from pipeline.wording import counted
 _STYLES = {"pass": "green", "FAIL": "bold red", "not tried": "dim"}
 
 
-def verb_doctor(arguments: Arguments) -> int:
+def verb_doctor(arguments: CommandLine) -> int:
     composed = compose(arguments.overrides, arguments.config_dirs, arguments.config_name)
     examination, failures = Examination(composed, lambda text: say(text, "dim")), 0
     for line in examination.lines():

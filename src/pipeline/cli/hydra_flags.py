@@ -6,7 +6,7 @@ import os
 import re
 import shlex
 
-from pipeline.cli.arguments import VERBS, Arguments, parse_arguments
+from pipeline.cli.arguments import VERBS, CommandLine, parse_arguments
 from pipeline.config import catalogue, source
 from pipeline.config.compose import read_words
 from pipeline.errors import UsageError
@@ -26,7 +26,7 @@ complete -o nospace -o default -F _shardsweep python python3"""
 _UNINSTALL = "complete -r python python3; unset -f _shardsweep"
 
 
-def show_info(arguments: Arguments) -> int:
+def show_info(arguments: CommandLine) -> int:
     """For the first of the sweeps and files, where several are given."""
     words = read_words(arguments.overrides, arguments.config_dirs, arguments.config_name)
     with source.errors_as_sentences(), contextlib.closing(words.requests()) as requests:
@@ -39,7 +39,7 @@ def show_info(arguments: Arguments) -> int:
     return 0
 
 
-def complete(arguments: Arguments) -> int:
+def complete(arguments: CommandLine) -> int:
     command = re.fullmatch(r"(install|uninstall|query)=(bash|zsh)", " ".join(arguments.overrides))
     if command is None:
         raise UsageError('--shell-completion serves bash and zsh: eval "$(python -m pipeline -sc install=bash)".')

@@ -4,7 +4,7 @@ import ast
 import tempfile
 from pathlib import Path
 
-from pipeline.cli.arguments import Arguments
+from pipeline.cli.arguments import CommandLine
 from pipeline.cli.terminal import say
 from pipeline.config import catalogue
 from pipeline.config.groups import Groups
@@ -17,7 +17,7 @@ _IMPORT_TIMEOUT_S = 120
 _DEEPEST_GROUP = 3
 
 
-def verb_list(arguments: Arguments) -> int:
+def verb_list(arguments: CommandLine) -> int:
     """`list workload=my.py` shows a user's own workloads in place of the built-in ones."""
     own = []
     for setting in (setting for override in arguments.overrides for setting in parse_override(override)):
@@ -67,7 +67,7 @@ def _first_comment(path: Path) -> str:
     return next((line[1:].strip() for line in lines if line.startswith("#") and "@package" not in line), "")
 
 
-def _show_files(title: str, group: str, arguments: Arguments) -> None:
+def _show_files(title: str, group: str, arguments: CommandLine) -> None:
     say(title, "bold")
     paths = catalogue.config_files(group, arguments.config_dirs)
     for path in sorted(paths, key=lambda path: path.stem.lower()):

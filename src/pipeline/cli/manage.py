@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pipeline.cli import drive, finish
-from pipeline.cli.arguments import Arguments
+from pipeline.cli.arguments import CommandLine
 from pipeline.cli.compare import compare_results
 from pipeline.cli.progress import doing, job_line
 from pipeline.cli.terminal import command, console, say
@@ -31,7 +31,7 @@ from pipeline.wording import counted
 _TRACKING_KEYS = ("tracking.uri", "tracking.experiment")
 
 
-def verb_status(arguments: Arguments) -> int:
+def verb_status(arguments: CommandLine) -> int:
     _options(arguments, ())
     folder = _one_folder(arguments)
     supervisor = _caught_up(folder)
@@ -44,7 +44,7 @@ def verb_status(arguments: Arguments) -> int:
     return finish.exit_status(results, folder.manifest.config.fail_on)
 
 
-def verb_resume(arguments: Arguments) -> int:
+def verb_resume(arguments: CommandLine) -> int:
     changes = [override for override in arguments.overrides if override.lstrip("+~").lower().startswith("cluster.")]
     arguments.overrides = [override for override in arguments.overrides if override not in changes]
     options = _options(arguments, ("detach", *_TRACKING_KEYS))
@@ -59,7 +59,7 @@ def verb_resume(arguments: Arguments) -> int:
     return drive.follow(folder, supervisor, reopen=True, tracking=tracking)
 
 
-def verb_cancel(arguments: Arguments) -> int:
+def verb_cancel(arguments: CommandLine) -> int:
     tracking = _tracking(_options(arguments, _TRACKING_KEYS))
     folder = _tightened(arguments)
     supervisor = Supervisor(folder, say)
@@ -75,7 +75,7 @@ def verb_cancel(arguments: Arguments) -> int:
     return finish.conclude(folder, tracking)
 
 
-def verb_collect(arguments: Arguments) -> int:
+def verb_collect(arguments: CommandLine) -> int:
     options = _options(arguments, ("fail_on", *_TRACKING_KEYS))
     folder, tracking = _tightened(arguments), _tracking(options)
     fail_on = schema.read_value("fail_on", options["fail_on"], finding_codes) if "fail_on" in options else None
@@ -83,7 +83,7 @@ def verb_collect(arguments: Arguments) -> int:
     return finish.conclude(folder, tracking, fail_on)
 
 
-def verb_compare(arguments: Arguments) -> int:
+def verb_compare(arguments: CommandLine) -> int:
     options = _options(arguments, ("fail_on",))
     fail_on = schema.read_value("fail_on", options.get("fail_on", []), finding_codes)
     if len(arguments.folders) != 2:
@@ -92,7 +92,7 @@ def verb_compare(arguments: Arguments) -> int:
     return compare_results(old, new, fail_on, console)
 
 
-def verb_ui(arguments: Arguments) -> int:
+def verb_ui(arguments: CommandLine) -> int:
     options = _options(arguments, ("port", *_TRACKING_KEYS))
     port = schema.read_value("port", options.get("port"), schema.optional(parse_count))
     choice, sweep_id = _tracking(options), None
@@ -108,7 +108,7 @@ def verb_ui(arguments: Arguments) -> int:
     return serve(uri, choice.experiment or own["experiment"], sweep_id, port, console)
 
 
-def _options(arguments: Arguments, known: Sequence[str]) -> dict[str, str]:
+def _options(arguments: CommandLine, known: Sequence[str]) -> dict[str, str]:
     options = {}
     for override in arguments.overrides:
         key, _, value = override.lstrip("+").partition("=")
@@ -126,7 +126,7 @@ def _tracking(options: dict[str, str]) -> TrackingChoice:
     return TrackingChoice(uri, options.get("tracking.experiment"))
 
 
-def _one_folder(arguments: Arguments) -> SweepFolder:
+def _one_folder(arguments: CommandLine) -> SweepFolder:
     if len(arguments.folders) != 1:
         raise UsageError(
             f"{arguments.verb} needs one sweep folder, as in `python -m pipeline {arguments.verb} outputs/NAME`."
@@ -134,7 +134,7 @@ def _one_folder(arguments: Arguments) -> SweepFolder:
     return SweepFolder(arguments.folders[0])
 
 
-def _tightened(arguments: Arguments) -> SweepFolder:
+def _tightened(arguments: CommandLine) -> SweepFolder:
     folder = _one_folder(arguments)
     try:
         folder.tighten()

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal
 
-from pipeline.cli.arguments import Arguments
+from pipeline.cli.arguments import CommandLine
 from pipeline.launch import warm
 from pipeline.wording import printable
 
@@ -14,19 +14,19 @@ if TYPE_CHECKING:
     from pipeline.config.compose import Composed
 
 
-def verb_run(arguments: Arguments) -> int:
+def verb_run(arguments: CommandLine) -> int:
     return _start("run", arguments)
 
 
-def verb_plan(arguments: Arguments) -> int:
+def verb_plan(arguments: CommandLine) -> int:
     return _start("plan", arguments)
 
 
-def verb_search(arguments: Arguments) -> int:
+def verb_search(arguments: CommandLine) -> int:
     return _start("search", arguments)
 
 
-def _start(verb: Literal["run", "plan", "search"], arguments: Arguments) -> int:
+def _start(verb: Literal["run", "plan", "search"], arguments: CommandLine) -> int:
     if not arguments.flags.isdisjoint(("--info", "--shell-completion")):
         from pipeline.cli import hydra_flags
 
@@ -45,7 +45,7 @@ def _start(verb: Literal["run", "plan", "search"], arguments: Arguments) -> int:
         return search.begin(composed, started)
 
 
-def _composed(arguments: Arguments, *further: str) -> "Composed":
+def _composed(arguments: CommandLine, *further: str) -> "Composed":
     from pipeline.config.compose import compose
 
     return compose([*arguments.overrides, *further], arguments.config_dirs, arguments.config_name)
@@ -60,7 +60,7 @@ def _show_config(composed: "Composed") -> None:
 
 
 def _sweep(
-    verb: Literal["run", "plan"], arguments: Arguments, composed: "Composed", end_forking: Callable[[], None]
+    verb: Literal["run", "plan"], arguments: CommandLine, composed: "Composed", end_forking: Callable[[], None]
 ) -> int:
     from pipeline.cli import drive
     from pipeline.launch import hardware

@@ -1,4 +1,4 @@
-"""How long a compiled program would take on a card that is not here. docs/planning.md gives the method's errors."""
+"""How long a compiled program would take on a GPU that is not here. docs/planning.md gives the method's errors."""
 
 from pipeline.cost.links import Group, collective_seconds
 from pipeline.cost.rates import Rates

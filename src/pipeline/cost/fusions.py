@@ -6,7 +6,7 @@ import re
 from typing import NamedTuple
 
 from pipeline.cost.work import bytes_of, integers, operands_of, size_of, tensors
-from pipeline.hlo.module import Computation, HloModule, Instruction
+from pipeline.hlo.module import HloComputation, HloModule, Instruction
 
 _PICKING = {"slice", "dynamic-slice", "gather"}
 _UPDATING = {"dynamic-update-slice", "scatter"}
@@ -30,16 +30,16 @@ _SPECIAL |= {"sqrt", "rsqrt", "cbrt", "tanh", "sine", "cosine", "tan", "atan2", 
 _SPECIAL_COST = 8  # a core has one special-function unit for eight plain ones
 
 
-class Traffic(NamedTuple):
+class MemoryTraffic(NamedTuple):
     bytes: float
     instructions: float
     flops: float
 
 
-def traffic(fused: Computation, program: HloModule) -> Traffic:
+def traffic(fused: HloComputation, program: HloModule) -> MemoryTraffic:
     """Going back from the result, each value is needed only in the share that slices and gathers take of it."""
     if fused.root is None:
-        return Traffic(0, 0, 0)
+        return MemoryTraffic(0, 0, 0)
     results = _results(fused.root, fused)
     needed: dict[Instruction, float] = collections.defaultdict(float, {fused.root: 1.0})
     moved = sum(_written(result, fused) for result in results)
@@ -65,16 +65,16 @@ def traffic(fused: Computation, program: HloModule) -> Traffic:
             instructions += count * width * (_SPECIAL_COST if opcode in _SPECIAL else 1)
             if dtype.startswith(("f", "bf", "c")) and (opcode in _ARITHMETIC or opcode in _SPECIAL):
                 flops += count
-    return Traffic(moved, instructions, flops)
+    return MemoryTraffic(moved, instructions, flops)
 
 
-def _results(root: Instruction, fused: Computation) -> list[Instruction]:
+def _results(root: Instruction, fused: HloComputation) -> list[Instruction]:
     if root.opcode not in _RENAMING or not (operands := operands_of(root, fused)):
         return [root]
     return [result for operand in operands for result in _results(operand, fused)]
 
 
-def _written(result: Instruction, fused: Computation) -> float:
+def _written(result: Instruction, fused: HloComputation) -> float:
     if result.opcode not in _UPDATING:
         return bytes_of(result)
     operands = operands_of(result, fused)

@@ -5,8 +5,8 @@ import dataclasses
 from pipeline.cost import passes, products
 from pipeline.cost.fusions import traffic
 from pipeline.cost.rates import Rates
-from pipeline.cost.work import Work, bytes_of, inputs_of, operands_of, tensors
-from pipeline.hlo.module import Computation, HloModule, Instruction
+from pipeline.cost.work import KernelWork, bytes_of, inputs_of, operands_of, tensors
+from pipeline.hlo.module import HloComputation, HloModule, Instruction
 
 _NO_KERNEL = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all", "add-dependency"}
 _NO_KERNEL |= {"opt-barrier", "partition-id", "replica-id", "domain"}
@@ -25,7 +25,7 @@ _WITHOUT_MODEL = {"custom-call", "ragged-dot", "scaled-dot", "cholesky", "triang
 _IN_HOST_MEMORY = "S(5)"
 
 
-def work_of(instruction: Instruction, computation: Computation, program: HloModule, rates: Rates) -> Work | None:
+def work_of(instruction: Instruction, computation: HloComputation, program: HloModule, rates: Rates) -> KernelWork | None:
     """None for an instruction that runs nothing."""
     name = _name(instruction)
     if name in _NO_KERNEL or name in _NO_KERNEL_CALLS:
@@ -33,12 +33,12 @@ def work_of(instruction: Instruction, computation: Computation, program: HloModu
     try:
         return _modelled(name, instruction, computation, program, rates)
     except (LookupError, ValueError, ZeroDivisionError):  # a form that a later XLA writes must not cost the plan
-        return Work(name, unmodelled=f"{name} of an unknown form")
+        return KernelWork(name, unmodelled=f"{name} of an unknown form")
 
 
-def _modelled(name: str, instruction: Instruction, computation: Computation, program: HloModule, rates: Rates) -> Work:
+def _modelled(name: str, instruction: Instruction, computation: HloComputation, program: HloModule, rates: Rates) -> KernelWork:
     if _reaches_host(instruction, computation):
-        return Work("copy", unmodelled="a copy to or from the host")
+        return KernelWork("copy", unmodelled="a copy to or from the host")
     if name == "fusion":
         return _fusion(program.computations[instruction.callees[0][1]], program, rates)
     inputs = inputs_of(instruction, computation)
@@ -48,8 +48,8 @@ def _modelled(name: str, instruction: Instruction, computation: Computation, pro
     if name in _ONE_PASS:
         written = tensors(instruction.shape)[0].bytes if name == "copy" else bytes_of(instruction)
         read = written if name == "slice" else sum(tensor.bytes for tensor in inputs)
-        return Work("copy" if name == "copy" else "fusion", read + written)
-    return Work(name, unmodelled=name)
+        return KernelWork("copy" if name == "copy" else "fusion", read + written)
+    return KernelWork(name, unmodelled=name)
 
 
 def _name(instruction: Instruction) -> str:
@@ -57,11 +57,11 @@ def _name(instruction: Instruction) -> str:
     return instruction.attributes.get("custom_call_target", opcode).strip('"') if opcode == "custom-call" else opcode
 
 
-def _reaches_host(instruction: Instruction, computation: Computation) -> bool:
+def _reaches_host(instruction: Instruction, computation: HloComputation) -> bool:
     return any(_IN_HOST_MEMORY in each.shape for each in (instruction, *operands_of(instruction, computation)))
 
 
-def _fusion(fused: Computation, program: HloModule, rates: Rates) -> Work:
+def _fusion(fused: HloComputation, program: HloModule, rates: Rates) -> KernelWork:
     """A fusion may be built round a matmul, a sort or a library's call, whose arithmetic then counts."""
     moved = traffic(fused, program)
     cores = [
@@ -71,7 +71,7 @@ def _fusion(fused: Computation, program: HloModule, rates: Rates) -> Work:
         if (work := work_of(instruction, fused, program, rates))
     ]
     if not cores:
-        return Work("fusion", moved.bytes, moved.instructions / rates.instructions, moved.flops)
+        return KernelWork("fusion", moved.bytes, moved.instructions / rates.instructions, moved.flops)
     main = max(cores, key=lambda work: work.arithmetic_s)
     return dataclasses.replace(
         main,

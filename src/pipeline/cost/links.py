@@ -10,7 +10,7 @@ from pipeline.cost.rates import Rates
 from pipeline.targets.description import Curve
 
 _RINGS = {"all-reduce": 2, "all-gather": 1, "reduce-scatter": 1}  # how often the data goes round
-_FEWEST_FOR_SWITCH = 5  # on fewer cards a ring sends little more than the switch would, and measures no slower
+_FEWEST_FOR_SWITCH = 5  # on fewer GPUs a ring sends little more than the switch would, and measures no slower
 
 
 class Group(NamedTuple):
@@ -47,7 +47,7 @@ def _modelled(rates: Rates, kind: str, message: float, group: Group) -> float:
     if kind in _RINGS and within and between:
         transfer /= rates.both_links_share
     if kind in _RINGS or kind == "all-to-all":
-        transfer += 2 * message / group.devices / rates.memory_bandwidth  # a card's own piece
+        transfer += 2 * message / group.devices / rates.memory_bandwidth  # a GPU's own piece
     steps, crossings = _steps(kind, group)
     latency = rates.collective_launch_s + steps * rates.node_latency_s
     # A message goes in chunks, one behind another. With the best size of chunk, filling that pipeline costs the
@@ -56,12 +56,12 @@ def _modelled(rates: Rates, kind: str, message: float, group: Group) -> float:
 
 
 def _sent(rates: Rates, kind: str, message: float, group: Group) -> tuple[float, float]:
-    """Bytes that the busiest card sends within its node, and to other nodes."""
+    """Bytes that the busiest GPU sends within its node, and to other nodes."""
     devices, nodes, per_node = group.devices, group.nodes, group.per_node
-    if kind == "all-reduce":  # within each node, and each card's part of that across the nodes
+    if kind == "all-reduce":  # within each node, and each GPU's part of that across the nodes
         speedup = rates.switch_speedup if per_node >= _FEWEST_FOR_SWITCH else 1
         return 2 * message * (1 - 1 / per_node) / speedup, 2 * message * (1 - 1 / nodes) / per_node
-    if kind in _RINGS:  # several rings, each leaving a node by another card's link
+    if kind in _RINGS:  # several rings, each leaving a node by another GPU's link
         around = message * (1 - 1 / devices)
         return around if per_node > 1 else 0, around / per_node if nodes > 1 else 0
     if kind == "all-to-all":

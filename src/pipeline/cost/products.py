@@ -3,8 +3,8 @@
 import math
 import re
 
-from pipeline.cost.rates import Rates, Unit, unit_of
-from pipeline.cost.work import Tensor, Work, integers, tensors
+from pipeline.cost.rates import Rates, ArithmeticUnit, unit_of
+from pipeline.cost.work import Tensor, KernelWork, integers, tensors
 from pipeline.hlo.module import Instruction
 
 _TILE = 64  # a narrower side of a product leaves part of the tensor cores idle
@@ -14,7 +14,7 @@ _FORWARD_EXTRA_KEYS, _BACKWARD_EXTRA_KEYS = 256, 512
 _ALGORITHM = re.compile(r"(?:alg_dot|algorithm=dot)_(any_f8|bf16|f16|tf32|f32|f64)_\w*?(?:_x(\d))?\b")
 
 
-def matmul(instruction: Instruction, inputs: list[Tensor], rates: Rates) -> Work:
+def matmul(instruction: Instruction, inputs: list[Tensor], rates: Rates) -> KernelWork:
     """A `dot`, or a call of cuBLAS, whose settings say the same in JSON."""
     left, right, result = inputs[0], inputs[1], tensors(instruction.shape)[0]
     depth, batch = (
@@ -22,12 +22,12 @@ def matmul(instruction: Instruction, inputs: list[Tensor], rates: Rates) -> Work
         for role in ("contracting", "batch")
     )
     if not depth * batch:
-        return Work("matmul", result.bytes)
+        return KernelWork("matmul", result.bytes)
     rows, columns = left.size // (depth * batch), right.size // (depth * batch)
     return _product("matmul", instruction, inputs, (batch, rows, columns, depth), rates)
 
 
-def convolution(instruction: Instruction, inputs: list[Tensor], rates: Rates) -> Work:
+def convolution(instruction: Instruction, inputs: list[Tensor], rates: Rates) -> KernelWork:
     """As the matmul that it amounts to. Either gradient takes the same arithmetic as the convolution itself."""
     result, call = tensors(instruction.shape)[0], instruction.attributes.get("custom_call_target", "")
     if "BackwardInput" in call:
@@ -42,13 +42,13 @@ def convolution(instruction: Instruction, inputs: list[Tensor], rates: Rates) ->
     return _product("convolution", instruction, inputs, sides, rates)
 
 
-def attention(instruction: Instruction, inputs: list[Tensor], rates: Rates) -> Work:
+def attention(instruction: Instruction, inputs: list[Tensor], rates: Rates) -> KernelWork:
     """Only the scores that the mask keeps are computed, and the backward pass takes five products for two."""
     settings = instruction.attributes.get("backend_config", "").replace('\\"', '"')
     scores = re.search(r'"intermediate_tensor_shape":\s*\{.*?"dimensions":\s*\[([^\]]*)\]', settings)
     moved = sum(tensor.bytes for tensor in (*inputs, *tensors(instruction.shape)))
     if scores is None:
-        return Work("attention", moved, unmodelled="cuDNN attention of an unknown form")
+        return KernelWork("attention", moved, unmodelled="cuDNN attention of an unknown form")
     *heads, queries, keys = integers(scores[1])
     window = re.search(r'"sliding_window_length":\s*"?([1-9]\d*)', settings)
     reach = min(keys, int(window[1])) if window else keys
@@ -60,12 +60,12 @@ def attention(instruction: Instruction, inputs: list[Tensor], rates: Rates) -> W
         flops, rate, extra = 2.5 * flops, rates.attention_backward_flops, _BACKWARD_EXTRA_KEYS
     else:
         rate, extra = rates.attention_forward_flops, _FORWARD_EXTRA_KEYS
-    return Work("attention", moved, flops * (1 + extra / seen) / rate, flops, "16bit")
+    return KernelWork("attention", moved, flops * (1 + extra / seen) / rate, flops, "16bit")
 
 
 def _product(
     kind: str, instruction: Instruction, inputs: list[Tensor], sides: tuple[int, int, int, int], rates: Rates
-) -> Work:
+) -> KernelWork:
     batch, rows, columns, depth = sides
     result, dtype = tensors(instruction.shape)[0], max(inputs[:2], key=lambda t: t.bytes / (t.size or 1)).dtype
     unit, passes = _unit_and_passes(instruction, dtype)
@@ -75,13 +75,13 @@ def _product(
     # A product too thin for the tensor cores goes to the plain units.
     plain = rates.flops["f64" if unit == "f64" else "f32"]
     arithmetic_s = min(passes * padded / rates.flops[unit], flops / plain)
-    return Work(kind, result.bytes + sum(tensor.bytes for tensor in inputs), arithmetic_s, flops, unit)
+    return KernelWork(kind, result.bytes + sum(tensor.bytes for tensor in inputs), arithmetic_s, flops, unit)
 
 
-def _unit_and_passes(instruction: Instruction, dtype: str) -> tuple[Unit, int]:
+def _unit_and_passes(instruction: Instruction, dtype: str) -> tuple[ArithmeticUnit, int]:
     settings = f"{instruction.bare_attributes} {instruction.attributes.get('backend_config', '')}".lower()
     if algorithm := _ALGORITHM.search(settings):
-        named: dict[str, Unit] = {"any_f8": "8bit", "tf32": "tf32", "f32": "f32"}
+        named: dict[str, ArithmeticUnit] = {"any_f8": "8bit", "tf32": "tf32", "f32": "f32"}
         return named.get(algorithm[1]) or unit_of(algorithm[1]), int(algorithm[2] or 1)
     unit = unit_of(dtype)
     return "f32" if unit == "tf32" and "highest" in settings else unit, 1

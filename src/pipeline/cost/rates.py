@@ -6,14 +6,14 @@ from typing import Literal, Self
 from pipeline.targets import Target
 from pipeline.targets.description import Curve
 
-# Which of a card's units does the arithmetic. "f32" is the plain one, beside the tensor cores.
-Unit = Literal["8bit", "16bit", "tf32", "f32", "f64"]
+# Which of a GPU's units does the arithmetic. "f32" is the plain one, beside the tensor cores.
+ArithmeticUnit = Literal["8bit", "16bit", "tf32", "f32", "f64"]
 
 
 @dataclass(frozen=True)
 class Rates:
-    flops: dict[Unit, float]  # of large matmuls
-    peak_flops: dict[Unit, float]
+    flops: dict[ArithmeticUnit, float]  # of large matmuls
+    peak_flops: dict[ArithmeticUnit, float]
     attention_forward_flops: float
     attention_backward_flops: float
     instructions: float  # of elementwise code
@@ -78,7 +78,7 @@ class Rates:
         return self.flops[unit_of(dtype)]
 
 
-def unit_of(dtype: str) -> Unit:
+def unit_of(dtype: str) -> ArithmeticUnit:
     if dtype in ("bf16", "f16", "bfloat16", "float16"):
         return "16bit"
     if dtype in ("f32", "c64", "float32", "complex64"):

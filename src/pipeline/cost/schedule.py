@@ -8,11 +8,11 @@ from typing import Self, TypeVar
 
 from pipeline.cost.kernels import work_of
 from pipeline.cost.links import Group, collective_seconds
-from pipeline.cost.rates import Rates, Unit
+from pipeline.cost.rates import Rates, ArithmeticUnit
 from pipeline.hlo.collectives import Exchange, exchanges
 from pipeline.hlo.executions import repeats
 from pipeline.hlo.merged import Portions
-from pipeline.hlo.module import Computation, HloModule, Instruction, parse_module
+from pipeline.hlo.module import HloComputation, HloModule, Instruction, parse_module
 from pipeline.hlo.sources import Sources
 from pipeline.results.records import LIMITS, Limit, LineTime, Predicted, Unmodelled
 from pipeline.targets import Target
@@ -76,7 +76,7 @@ class _Tally:
 
     limits: dict[Limit, float] = dataclasses.field(default_factory=_sums)  # these add up to its time
     communication_s: float = 0.0
-    flops: dict[Unit, float] = dataclasses.field(default_factory=_sums)
+    flops: dict[ArithmeticUnit, float] = dataclasses.field(default_factory=_sums)
     lines: dict[tuple[Instruction, str], float] = dataclasses.field(default_factory=_sums)
     unmodelled: list[tuple[Instruction, str]] = dataclasses.field(default_factory=list)
 
@@ -151,7 +151,7 @@ class _Player:
         stream.wait()
         return tally
 
-    def _step(self, instruction: Instruction, computation: Computation) -> _Tally | None:
+    def _step(self, instruction: Instruction, computation: HloComputation) -> _Tally | None:
         opcode = instruction.opcode.removesuffix("-start")
         if instruction in self._exchanges:
             return self._collective(instruction, self._exchanges[instruction])
@@ -205,7 +205,7 @@ def _is_asynchronous(instruction: Instruction) -> bool:
     return instruction.opcode.endswith("-start") and not blocks
 
 
-def _starts(done: Instruction, computation: Computation) -> list[str] | None:
+def _starts(done: Instruction, computation: HloComputation) -> list[str] | None:
     """None for a receive, which waits for another device's send: here, for all that was sent."""
     if done.opcode == "recv-done":
         return None

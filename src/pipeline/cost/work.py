@@ -5,19 +5,19 @@ import functools
 import math
 import re
 
-from pipeline.cost.rates import Rates, Unit
-from pipeline.hlo.module import Computation, Instruction
+from pipeline.cost.rates import Rates, ArithmeticUnit
+from pipeline.hlo.module import HloComputation, Instruction
 from pipeline.hlo.shapes import arrays_in
 from pipeline.results.records import Limit
 
 
 @dataclasses.dataclass(frozen=True)
-class Work:
+class KernelWork:
     kind: str
-    bytes: float = 0.0  # read from and written to the card's memory
+    bytes: float = 0.0  # read from and written to the GPU's memory
     arithmetic_s: float = 0.0
     flops: float = 0.0
-    unit: Unit = "f32"
+    unit: ArithmeticUnit = "f32"
     launches: int = 1
     unmodelled: str | None = None  # what makes this less than all of it
 
@@ -57,11 +57,11 @@ def size_of(instruction: Instruction) -> int:
     return next((tensor.size for tensor in tensors(instruction.shape)), 0)
 
 
-def operands_of(instruction: Instruction, computation: Computation) -> list[Instruction]:
+def operands_of(instruction: Instruction, computation: HloComputation) -> list[Instruction]:
     return [computation.instructions[name] for name in instruction.operands if name in computation.instructions]
 
 
-def inputs_of(instruction: Instruction, computation: Computation) -> list[Tensor]:
+def inputs_of(instruction: Instruction, computation: HloComputation) -> list[Tensor]:
     return [tensor for operand in operands_of(instruction, computation) for tensor in tensors(operand.shape)]
 
 

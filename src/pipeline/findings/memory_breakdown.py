@@ -8,7 +8,7 @@ from pipeline.findings.inputs import shard_bytes
 from pipeline.hlo.memory import CompiledMemory
 from pipeline.hlo.peak import Temporary
 from pipeline.results.origins import shared_scope
-from pipeline.results.records import ArrayInfo, Held, MemoryPart
+from pipeline.results.records import ArrayInfo, HeldAs, MemoryPart
 
 _STEP = re.compile(r"""\[(?:'[^']*'|"[^"]*"|[^\]])*\]|\.?\w+""")
 _MOST_INPUTS = 6
@@ -63,7 +63,7 @@ def _line(temporaries: list[Temporary]) -> MemoryPart:
     return MemoryPart(what="temporary", name=name, **origin, bytes=size, kept=largest.kept)
 
 
-def _part(what: Held, name: str, size: int) -> MemoryPart:
+def _part(what: HeldAs, name: str, size: int) -> MemoryPart:
     return MemoryPart(what=what, name=name, source=None, stack=[], scope=None, bytes=size, kept=False)
 
 

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from pipeline.hlo.executions import count_executions
 from pipeline.hlo.flow import result_shapes
-from pipeline.hlo.groups import Groups, linked_groups, parse_groups, spanned_axes
+from pipeline.hlo.groups import ReplicaGroups, linked_groups, parse_groups, spanned_axes
 from pipeline.hlo.merged import Portion, Portions
-from pipeline.hlo.module import Computation, HloModule, Instruction, parse_module
-from pipeline.hlo.shapes import Array, arrays_in
+from pipeline.hlo.module import HloComputation, HloModule, Instruction, parse_module
+from pipeline.hlo.shapes import HloArray, arrays_in
 from pipeline.hlo.sources import Sources
 from pipeline.hlo.traffic import message_bytes, sent_bytes
-from pipeline.results.records import Collective, CollectivePart, Origin
+from pipeline.results.records import Collective, CollectivePart, CodeOrigin
 
 _REDUCING = {"all-reduce", "reduce-scatter"}
 _PAIRED = {"collective-permute", "send", "recv"}
@@ -79,7 +79,7 @@ def collectives_of(
     return collectives
 
 
-def _main_origin(portions: list[Portion]) -> Origin:
+def _main_origin(portions: list[Portion]) -> CodeOrigin:
     by_line = collections.Counter[str | None]()
     for portion in portions:
         by_line[portion.origin["source"]] += portion.bytes
@@ -104,7 +104,7 @@ def _parts(portions: list[Portion], sent: int | None) -> list[CollectivePart]:
 class Exchange(NamedTuple):
     kind: str
     message_bytes: int | None
-    groups: Groups | None  # one object for all that name their devices alike
+    groups: ReplicaGroups | None  # one object for all that name their devices alike
 
 
 def exchanges(program: HloModule) -> dict[Instruction, Exchange]:
@@ -118,12 +118,12 @@ def exchanges(program: HloModule) -> dict[Instruction, Exchange]:
     return found
 
 
-def _total_bytes(arrays: list[Array]) -> int | None:
+def _total_bytes(arrays: list[HloArray]) -> int | None:
     sizes = [array.bytes for array in arrays if array.bytes is not None]
     return sum(sizes) if arrays and len(sizes) == len(arrays) else None
 
 
-def _find(program: HloModule) -> Iterator[tuple[Computation, Instruction]]:
+def _find(program: HloModule) -> Iterator[tuple[HloComputation, Instruction]]:
     found = [
         (computation, instruction)
         for computation in program.computations.values()
@@ -158,7 +158,7 @@ def _kind(instruction: Instruction) -> str:
     return instruction.opcode.removesuffix("-start")
 
 
-def _result(instruction: Instruction) -> list[Array]:
+def _result(instruction: Instruction) -> list[HloArray]:
     return [array for shape in result_shapes(instruction) for array in arrays_in(shape)]
 
 
@@ -182,7 +182,7 @@ def _numbering(instruction: Instruction) -> str:
     return "replicas" if spans_partitions and kind in _REDUCING | {"all-gather"} else "devices"
 
 
-def _groups(devices: str, numbering: str, program: HloModule) -> Groups | None:
+def _groups(devices: str, numbering: str, program: HloModule) -> ReplicaGroups | None:
     groups = parse_groups(devices)
     if groups is None:
         return None

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TypeAlias
 
-from pipeline.hlo.module import Computation, HloModule, Instruction, integer_field
-from pipeline.hlo.shapes import Array, arrays_in, tuple_elements
+from pipeline.hlo.module import HloComputation, HloModule, Instruction, integer_field
+from pipeline.hlo.shapes import HloArray, arrays_in, tuple_elements
 
 # These only arrange the elements of their first operand. "carry", "exit" and "merge" are a loop's and a branch's.
 MOVING = {"bitcast", "bitcast-convert", "reshape", "transpose", "copy", "convert", "reduce-precision"}
@@ -41,8 +41,8 @@ class HloValue:
     views: int = 0  # the inputs whose elements it holds, moved or changed one by one
 
     @cached_property
-    def _array(self) -> Array:
-        return next(iter(arrays_in(self.shape)), Array(None, None))
+    def _array(self) -> HloArray:
+        return next(iter(arrays_in(self.shape)), HloArray(None, None))
 
     @property
     def dimensions(self) -> list[int]:
@@ -144,7 +144,7 @@ class Flow:
         self.values.append(value)
         return value
 
-    def _run(self, computation: Computation, arguments: Mapping[int, _Tree], loops: tuple[Instruction, ...]) -> _Tree:
+    def _run(self, computation: HloComputation, arguments: Mapping[int, _Tree], loops: tuple[Instruction, ...]) -> _Tree:
         known: dict[str, _Tree] = {}
         for name, instruction in computation.instructions.items():
             if instruction.opcode == "parameter":
@@ -193,7 +193,7 @@ class Flow:
         return values[0] if len(values) == 1 else list(values)
 
     def _loop(
-        self, loop: Instruction, start: _Tree, parts: Mapping[str, Computation], outer: tuple[Instruction, ...]
+        self, loop: Instruction, start: _Tree, parts: Mapping[str, HloComputation], outer: tuple[Instruction, ...]
     ) -> _Tree:
         inner = (*outer, loop)
         carry = _mapped(lambda value: self._new(loop, [value], inner, "carry", value.shape), start)

@@ -11,7 +11,7 @@ import numpy as np
 
 from pipeline.hlo.module import split_top_level
 
-Groups = list[list[int]]
+ReplicaGroups = list[list[int]]
 
 _LISTED = re.compile(r"\{(\{[\d,]+\},?)*\}")
 _IOTA = r"\[(?P<dimensions>[\d,]+)\](?:T\((?P<order>[\d,]+)\))?"
@@ -20,7 +20,7 @@ _MESH_GROUPS = re.compile(r"mesh\[(?P<axes>.*)\](?:, device_ids=\((?P<ids>.*)\))
 _AXIS = re.compile(r"(?P<name>.*?)(?::\((?P<before>\d+)\)(?P<size>\d+))?")
 
 
-def parse_groups(text: str) -> Groups | None:
+def parse_groups(text: str) -> ReplicaGroups | None:
     """Any form of `replica_groups` or `source_target_pairs`; None for one that is not understood."""
     packed = text.replace(" ", "")
     try:
@@ -35,7 +35,7 @@ def parse_groups(text: str) -> Groups | None:
     return None
 
 
-def linked_groups(pairs: Groups) -> Groups:
+def linked_groups(pairs: ReplicaGroups) -> ReplicaGroups:
     """The sets of devices that source-target pairs connect: a ring, a chain, or a device sending to itself."""
     group_of: dict[int, list[int]] = {}
     for pair in pairs:
@@ -46,7 +46,7 @@ def linked_groups(pairs: Groups) -> Groups:
     return [sorted(group) for device, group in group_of.items() if device == group[0]]
 
 
-def spanned_axes(groups: Groups, mesh_shape: Mapping[str, int]) -> list[str] | None:
+def spanned_axes(groups: ReplicaGroups, mesh_shape: Mapping[str, int]) -> list[str] | None:
     """The mesh axes along which the members of a group differ; None if they are not all on this mesh."""
     stride = math.prod(mesh_shape.values())
     if any(max(group) >= stride for group in groups):
@@ -59,7 +59,7 @@ def spanned_axes(groups: Groups, mesh_shape: Mapping[str, int]) -> list[str] | N
     return axes
 
 
-def _mesh_groups(match: re.Match[str]) -> Groups:
+def _mesh_groups(match: re.Match[str]) -> ReplicaGroups:
     """`mesh['x'=4,'y'=2] {'y'}`. Its names may be XLA's own, so only the devices are kept."""
     sizes = {name: int(size) for name, _, size in (axis.rpartition("=") for axis in split_top_level(match["axes"]))}
     count = math.prod(sizes.values())
@@ -92,7 +92,7 @@ def _iota(match: re.Match[str]) -> list[int]:
     return [int(i) for i in (ids.transpose(_integers(match["order"])) if match["order"] else ids).flat]
 
 
-def _rows(ids: Sequence[int], size: int) -> Groups:
+def _rows(ids: Sequence[int], size: int) -> ReplicaGroups:
     if len(ids) % size:
         raise ValueError(f"{len(ids)} devices in groups of {size}")
     return [list(ids[start : start + size]) for start in range(0, len(ids), size)]

@@ -7,7 +7,7 @@ from pipeline.hlo.flow import primitive, result_shapes
 from pipeline.hlo.module import HloModule, Instruction, integer_field
 from pipeline.hlo.shapes import arrays_in
 from pipeline.hlo.sources import Sources
-from pipeline.results.records import Origin
+from pipeline.results.records import CodeOrigin
 
 REDUCING = ("all-reduce", "reduce-scatter")
 _MERGING = (*REDUCING, "all-gather", "collective-permute")  # the arrays of an all-to-all are pieces of one
@@ -15,7 +15,7 @@ _BY_HAND = ("psum", "pmax", "pmin", "ppermute", "all_gather", "reduce_scatter")
 
 
 class Portion(NamedTuple):
-    origin: Origin
+    origin: CodeOrigin
     bytes: int  # of the result
     share: float
 
@@ -46,7 +46,7 @@ class Portions:
             for number, size in enumerate(sizes)
         ]
 
-    def _origin(self, instruction: Instruction, witness: Instruction) -> Origin:
+    def _origin(self, instruction: Instruction, witness: Instruction) -> CodeOrigin:
         # A reduction finishes the operation before it; the others fetch data for the operation after.
         return self._sources.origin(witness, producers_first=instruction.opcode.startswith(REDUCING))
 

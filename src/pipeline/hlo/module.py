@@ -69,7 +69,7 @@ class Instruction:
 
 
 @dataclasses.dataclass(eq=False)
-class Computation:
+class HloComputation:
     name: str
     instructions: dict[str, Instruction] = dataclasses.field(default_factory=dict)
     root: Instruction | None = None
@@ -77,7 +77,7 @@ class Computation:
 
 @dataclasses.dataclass(frozen=True)
 class HloModule:
-    computations: dict[str, Computation]
+    computations: dict[str, HloComputation]
     entry: str
     replicas: int
     partitions: int
@@ -87,7 +87,7 @@ class HloModule:
 
 def parse_module(text: str) -> HloModule:
     """Raises ValueError for text that is not HLO, which must not pass for a program without collectives."""
-    computations: dict[str, Computation] = {}
+    computations: dict[str, HloComputation] = {}
     tables: dict[str, dict[int, str]] = {}
     table: dict[int, str] = {}
     computation, entry, header = None, None, ""
@@ -98,7 +98,7 @@ def parse_module(text: str) -> HloModule:
             if is_root:
                 computation.root = computation.instructions[name]
         elif match := _COMPUTATION.match(line):
-            computation = computations[match[2]] = Computation(match[2])
+            computation = computations[match[2]] = HloComputation(match[2])
             entry = computation.name if match[1] else entry
         elif line.startswith("HloModule "):
             header = _QUOTED.sub('""', line)

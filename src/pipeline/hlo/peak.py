@@ -11,10 +11,10 @@ from typing import TypeAlias
 
 from pipeline.hlo.flow import ELEMENTWISE, MOVING, Flow, HloValue, is_backward, is_forward, op_name, result_shapes
 from pipeline.hlo.merged import Portions
-from pipeline.hlo.module import Computation, HloModule, Instruction, integer_field
+from pipeline.hlo.module import HloComputation, HloModule, Instruction, integer_field
 from pipeline.hlo.shapes import arrays_in, tuple_elements
 from pipeline.hlo.sources import Sources
-from pipeline.results.records import Origin
+from pipeline.results.records import CodeOrigin
 
 _SAME_BUFFER = {"bitcast", "opt-barrier", "add-dependency"}
 _IN_PLACE = {"dynamic-update-slice", "scatter"}
@@ -23,7 +23,7 @@ _HANDLING = MOVING | {"slice", "dynamic-slice", "dynamic-update-slice"}
 
 @dataclasses.dataclass(frozen=True)
 class Temporary:
-    origin: Origin
+    origin: CodeOrigin
     shape: str  # "bf16[16,2048,4096]"
     bytes: int
     kept: bool  # from the forward pass, for the backward one
@@ -41,7 +41,7 @@ class _Buffer:
     last_user: Instruction
 
 
-_Tree: TypeAlias = "_Buffer | list[_Tree]"
+_Buffers: TypeAlias = "_Buffer | list[_Buffers]"
 
 
 def temporaries_at_peak(program: HloModule, flow: Flow, sources: Sources) -> list[Temporary]:
@@ -75,7 +75,7 @@ class _Origins:
         self._values = {value.instruction: value for value in flow.values}
         self._loop_lines = {sources.own_line(loop) for loop in flow.conditions}
 
-    def of(self, buffer: _Buffer) -> Origin:
+    def of(self, buffer: _Buffer) -> CodeOrigin:
         writer = buffer.writer
         if len(portions := self._portions.of(writer)) > 1:
             return portions[buffer.position].origin
@@ -110,9 +110,9 @@ class _Lives:
         self.buffers: list[_Buffer] = []
         self.clock = 0
 
-    def run(self, computation: Computation, arguments: Mapping[int, _Tree] | None) -> _Tree:
+    def run(self, computation: HloComputation, arguments: Mapping[int, _Buffers] | None) -> _Buffers:
         last_users = {name: i for i in computation.instructions.values() for name in i.operands}
-        known: dict[str, _Tree] = {}
+        known: dict[str, _Buffers] = {}
         for name, instruction in computation.instructions.items():
             self.clock += 1
             if instruction.opcode == "parameter" and arguments is not None:
@@ -125,7 +125,7 @@ class _Lives:
                 known[name] = self._apply(instruction, [known[operand] for operand in names], dying)
         return known[computation.root.name] if computation.root else []
 
-    def _apply(self, instruction: Instruction, operands: list[_Tree], dying: list[_Tree]) -> _Tree:
+    def _apply(self, instruction: Instruction, operands: list[_Buffers], dying: list[_Buffers]) -> _Buffers:
         opcode = instruction.opcode
         if opcode == "tuple":
             return operands
@@ -159,7 +159,7 @@ class _Lives:
         return results if instruction.shape.startswith("(") else results[0]
 
     @staticmethod
-    def _roots(instruction: Instruction, fused: Computation | None) -> list[Instruction]:
+    def _roots(instruction: Instruction, fused: HloComputation | None) -> list[Instruction]:
         """The operation that writes each result."""
         if fused is None or fused.root is None:
             return [instruction]
@@ -173,9 +173,9 @@ class _Lives:
         position: int,
         shape: str,
         roots: list[Instruction],
-        dying: list[_Tree],
-        operands: list[_Tree],
-    ) -> _Tree:
+        dying: list[_Buffers],
+        operands: list[_Buffers],
+    ) -> _Buffers:
         size = _size(shape)
         writer = roots[0] if roots else instruction
         if writer.opcode in _IN_PLACE:
@@ -194,7 +194,7 @@ class _Lives:
         self.buffers.append(_Buffer(shape, size, named, writer, position, self.clock, self.clock, instruction))
         return self.buffers[-1]
 
-    def _loop(self, loop: Instruction, body: Computation, carry: _Tree) -> _Tree:
+    def _loop(self, loop: Instruction, body: HloComputation, carry: _Buffers) -> _Buffers:
         start = self.clock
         for result in _leaves(self.run(body, {0: carry})):
             if result.born > start:
@@ -202,7 +202,7 @@ class _Lives:
         self._use([carry], loop)
         return carry
 
-    def _use(self, trees: list[_Tree], user: Instruction) -> None:
+    def _use(self, trees: list[_Buffers], user: Instruction) -> None:
         for buffer in _leaves(trees):
             buffer.last_used, buffer.last_user = self.clock, user
 
@@ -211,7 +211,7 @@ def _size(shape: str) -> int:
     return sum(array.bytes or 0 for array in arrays_in(shape))
 
 
-def _leaves(tree: _Tree) -> Iterator[_Buffer]:
+def _leaves(tree: _Buffers) -> Iterator[_Buffer]:
     if isinstance(tree, _Buffer):
         yield tree
     else:

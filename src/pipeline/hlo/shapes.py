@@ -13,12 +13,12 @@ _PACKED_BITS = re.compile(r"E\((\d+)\)")
 
 
 @dataclasses.dataclass(frozen=True)
-class Array:
+class HloArray:
     dimensions: list[int] | None  # None where one is unbounded
     bytes: int | None
 
 
-def arrays_in(shape: str) -> list[Array]:
+def arrays_in(shape: str) -> list[HloArray]:
     """The arrays of a shape, through nested tuples. Tokens hold no data and are left out."""
     return [_array(*parts) for parts in _ARRAY.findall(shape) if parts[0] != "token"]
 
@@ -28,13 +28,13 @@ def tuple_elements(shape: str) -> list[str]:
     return split_top_level(_COMMENT.sub("", shape)[1:-1]) if shape.startswith("(") else []
 
 
-def _array(dtype: str, extents: str, layout: str) -> Array:
+def _array(dtype: str, extents: str, layout: str) -> HloArray:
     # A dynamic dimension, "<=8", takes the room of its bound.
     bounds = [extent.strip().removeprefix("<=") for extent in extents.split(",") if extent]
     if not all(bound.isdecimal() for bound in bounds):
-        return Array(None, None)
+        return HloArray(None, None)
     dimensions, bits = [int(bound) for bound in bounds], _stored_bits(dtype, layout)
-    return Array(dimensions, None if bits is None else (math.prod(dimensions) * bits + 7) // 8)
+    return HloArray(dimensions, None if bits is None else (math.prod(dimensions) * bits + 7) // 8)
 
 
 def _stored_bits(dtype: str, layout: str) -> int | None:

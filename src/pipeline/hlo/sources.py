@@ -10,7 +10,7 @@ from pipeline.hlo.flow import op_name
 from pipeline.hlo.frames import CallStack, CodeLine, Frames
 from pipeline.hlo.module import HloModule, Instruction
 from pipeline.hlo.scopes import scope_in
-from pipeline.results.records import Origin
+from pipeline.results.records import CodeOrigin
 
 if TYPE_CHECKING:
     from jax.extend.core import JaxprEqn
@@ -34,13 +34,13 @@ class Sources:
         stacks = self._frames.stacks
         self._stacks = {instruction: stacks[frame] for instruction, frame in frames.items() if frame in stacks}
 
-    def origin(self, instruction: Instruction, *, producers_first: bool) -> Origin:
+    def origin(self, instruction: Instruction, *, producers_first: bool) -> CodeOrigin:
         """Its own. XLA leaves many collectives without one; then that of the nearest along the flow of data."""
         if (lender := self._lender(instruction, producers_first)) is None:
-            return Origin(source=None, stack=[], scope=None)
+            return CodeOrigin(source=None, stack=[], scope=None)
         return self._origin(self._stacks[lender], op_name(lender))
 
-    def origin_of_equation(self, eqn: "JaxprEqn") -> Origin:
+    def origin_of_equation(self, eqn: "JaxprEqn") -> CodeOrigin:
         """For an operation that compiles to nothing."""
         traceback = eqn.source_info.traceback
         lines = [CodeLine(frame.file_name, frame.line_num) for frame in (traceback.frames if traceback else ())]
@@ -54,9 +54,9 @@ class Sources:
     def own_line(self, instruction: Instruction) -> CodeLine | None:
         return self._stacks[instruction].candidates[-1] if instruction in self._stacks else None
 
-    def _origin(self, stack: CallStack, name: str) -> Origin:
+    def _origin(self, stack: CallStack, name: str) -> CodeOrigin:
         line = self._frames.telling(stack)
-        return Origin(source=line and str(line), stack=list(map(str, stack.lines)), scope=scope_in(name))
+        return CodeOrigin(source=line and str(line), stack=list(map(str, stack.lines)), scope=scope_in(name))
 
     def _lender(self, instruction: Instruction, producers_first: bool) -> Instruction | None:
         own = self._stacks.get(instruction)

@@ -10,7 +10,7 @@ from typing import Literal
 from pipeline.failures import about_xla
 from pipeline.launch import logs
 from pipeline.results.folder import SweepFolder
-from pipeline.results.launches import IMPORT, START, STORAGE_EXIT, WAIT, Exit, Launch, Outcome, tail
+from pipeline.results.launches import IMPORT, START, STORAGE_EXIT, WAIT, Exit, Launch, LaunchOutcome, tail
 from pipeline.results.location import LOCATING, Location
 from pipeline.results.points import Point
 from pipeline.results.records import FailureInfo
@@ -46,7 +46,7 @@ def active_point(folder: SweepFolder, launch: Launch) -> tuple[Point, str] | Non
     return next((point, activity["stage"]) for point in folder.manifest.points if point.id == activity["point"])
 
 
-def settle(folder: SweepFolder, launch: Launch, job: str) -> Outcome | None:
+def settle(folder: SweepFolder, launch: Launch, job: str) -> LaunchOutcome | None:
     """Write the record of the point that killed the launch. If none did, return why another launch is pointless."""
     exits, done = launch.exits(), folder.recorded_ids()
     for rank, ended in exits.items():
@@ -62,7 +62,7 @@ def settle(folder: SweepFolder, launch: Launch, job: str) -> Outcome | None:
     cause = min(_cause(launch, job, rank, exits, stage, point) for rank in exits)
     where = failure(folder, stage, cause.rank, launch.log(job, cause.rank), cause.details)
     if point is None:
-        return Outcome(kind="cannot_start", reason=cause.reason, failure=where)
+        return LaunchOutcome(kind="cannot_start", reason=cause.reason, failure=where)
     if stage == LOCATING and (verdict := launch.verdict()) and verdict["id"] == point.id:
         untold = f"the search for it did not end ({cause.reason[:1].lower()}{cause.reason[1:].rstrip('.')})"
         verdict["location"] = Location(parting=None, faults=[], mended=False, untold=untold)
@@ -76,10 +76,10 @@ def settle(folder: SweepFolder, launch: Launch, job: str) -> Outcome | None:
     return None
 
 
-def storage_outcome(folder: SweepFolder, launch: Launch, job: str, rank: int) -> Outcome:
+def storage_outcome(folder: SweepFolder, launch: Launch, job: str, rank: int) -> LaunchOutcome:
     where = failure(folder, "", rank, launch.log(job, rank))
     reason = f"rank {rank} cannot write to the sweep folder: a disk may be full, or a quota used up"
-    return Outcome(kind="storage", reason=reason, failure=where)
+    return LaunchOutcome(kind="storage", reason=reason, failure=where)
 
 
 def _cause(launch: Launch, job: str, rank: int, exits: dict[int, Exit], stage: str, point: Point | None) -> _Cause:

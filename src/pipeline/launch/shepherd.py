@@ -27,7 +27,7 @@ from pipeline.results.addresses import own_address
 from pipeline.results.assignment import Assignment
 from pipeline.results.files import keep_private
 from pipeline.results.folder import SweepFolder
-from pipeline.results.launches import START, Exit, Launch, Outcome, log_path
+from pipeline.results.launches import START, Exit, Launch, LaunchOutcome, log_path
 from pipeline.results.points import Point
 from pipeline.timing_lock import SCRATCH_VARIABLE
 from pipeline.wording import format_bytes, listed
@@ -106,7 +106,7 @@ class _Shepherd:
         if launch.point_ids() is None and first:
             failure = blame.failure(self._folder, START, 0, log_path(self._job_folder, self._job.job_id, 0))
             reason = f"Rank 0 did not start within {patience:g} s."
-            launch.write_outcome(Outcome(kind="cannot_start", reason=reason, failure=failure))
+            launch.write_outcome(LaunchOutcome(kind="cannot_start", reason=reason, failure=failure))
         return launch.point_ids() is not None
 
     def _start_worker(self, launch: Launch, lifeline: int) -> subprocess.Popen[bytes] | warm.Fork:
@@ -179,7 +179,7 @@ class _Shepherd:
             "XLA_FLAGS": " ".join(filter(None, flags)),
         }
 
-    def _settle(self, launch: Launch) -> Outcome | None:
+    def _settle(self, launch: Launch) -> LaunchOutcome | None:
         """On rank 0: fail the point that ended the launch, or say why the job cannot go on."""
         ranks = range(self._batch.processes)
         started = launch.activity() is not None
@@ -190,7 +190,7 @@ class _Shepherd:
             failure = blame.failure(
                 self._folder, "", missing[0], log_path(self._job_folder, self._job.job_id, missing[0])
             )
-            return Outcome(kind="lost", reason=f"rank {listed(missing[:8])} fell silent", failure=failure)
+            return LaunchOutcome(kind="lost", reason=f"rank {listed(missing[:8])} fell silent", failure=failure)
         if all(ended["code"] == 0 for ended in exits.values()) and set(self._points_left()).isdisjoint(
             launch.point_ids() or ()
         ):

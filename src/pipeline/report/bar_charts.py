@@ -15,7 +15,7 @@ from pipeline.wording import counted, format_bytes, format_seconds
 MOST_BARS = 24
 _MOST_CELLS = 4
 
-Cell = list[Record]
+BarCell = list[Record]
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class BarCharts:
         bars_of: Callable[[Record, str], list[Bar]],
         *,
         notes: list[str] | None = None,
-        limit: Callable[[Cell], int | None] = lambda _: None,
+        limit: Callable[[BarCell], int | None] = lambda _: None,
         part: str | None = None,
     ) -> Iterator[Chart]:
         """A panel for each set of parameters, at its largest size on its most devices."""
@@ -100,7 +100,7 @@ class BarCharts:
         return bars or [Bar(name, style, Mark(0, point["status"]), "no collective")]
 
 
-def _label(point: Record, cell: Cell) -> str:
+def _label(point: Record, cell: BarCell) -> str:
     mixed = any(other["processes"] != point["processes"] for other in cell)
     return contender(point) + (f", {counted(point['processes'], 'process')}" if mixed else "")
 

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
-from pipeline.report.shapes import Bar, Bars, Chart, ChartCurve, Lines, Panel, Unit
+from pipeline.report.shapes import Bar, Bars, Chart, ChartCurve, Lines, Panel, AxisUnit
 from pipeline.wording import format_bytes, format_count, format_rate, format_seconds, printable
 
 _PANEL_INCHES, _BARS_INCHES, _LINE_INCHES = (3.3, 2.7), 4.2, 0.17
@@ -32,7 +32,7 @@ _STATUS_LOOKS: dict[str, dict[str, Any]] = {
     "too big": {"marker": "s", "color": _WRONG, "markersize": 10, "markerfacecolor": "none"},
     "lower bound": {"marker": "D", "color": _FAINT, "markersize": 9, "markerfacecolor": "none"},
 }
-_FORMATS: dict[Unit, Callable[[float], str]] = {
+_FORMATS: dict[AxisUnit, Callable[[float], str]] = {
     "count": format_count,
     "seconds": format_seconds,
     "bytes": format_bytes,
@@ -123,7 +123,7 @@ def _panel(body: Lines, panel: Panel) -> Figure:
     return figure
 
 
-def _scale(axis: Axis, values: list[float], unit: Unit, most_ticks: int) -> tuple[float, float]:
+def _scale(axis: Axis, values: list[float], unit: AxisUnit, most_ticks: int) -> tuple[float, float]:
     """Limits that the panels of a chart share. They span a factor of two, so that noise is not blown up to a trend."""
     low, high = min(values), max(values)
     margin = max((high / low) ** 0.08, (2.1 * low / high) ** 0.5)

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pipeline.report.colours import Style
 
-Unit = Literal["count", "seconds", "bytes", "rate"]
+AxisUnit = Literal["count", "seconds", "bytes", "rate"]
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,8 @@ class Lines:
     """Panels that share their logarithmic scales."""
 
     x_label: str
-    x_unit: Unit
-    unit: Unit
+    x_unit: AxisUnit
+    unit: AxisUnit
     panels: list[Panel]
 
 

@@ -12,7 +12,7 @@ from pipeline.results.axes import spelt
 from pipeline.results.records import Record, Results, sent_bytes
 from pipeline.wording import printable
 
-Value = str | int | float | None
+CsvValue = str | int | float | None
 
 # A spreadsheet runs a cell that starts like a formula, and in many locales a semicolon starts a cell.
 _FORMULA_START = re.compile(r'(^|;)(?=[\s"]*[=+\-@])')
@@ -30,7 +30,7 @@ def _field(*path: str) -> Callable[[Record], Any]:
 
 # Scripts may count columns, so those of the first release stay as they are, and further ones go last.
 _AXES = ("id", "workload", "strategy", "devices", "processes", "nodes", "size", "xla_flags", "scaling", "platform")
-_COLUMNS: dict[str, Callable[[Record], Value]] = {
+_COLUMNS: dict[str, Callable[[Record], CsvValue]] = {
     **{name: _field(name) for name in (*_AXES, "status")},
     **{name: _field("time", name) for name in ("median_s", "ci_low_s", "ci_high_s")},
     "samples": lambda record: len(record["time"]["samples_s"]) if record["time"] else None,
@@ -61,7 +61,7 @@ _COLUMNS: dict[str, Callable[[Record], Value]] = {
 }
 
 
-def rows(results: Results) -> list[dict[str, Value]]:
+def rows(results: Results) -> list[dict[str, CsvValue]]:
     """Each ends with the sweep's `params.*`, `mesh.*` and `env.*`."""
     axes = [family_axes(record) for record in results["points"]]
     names = sorted({name for own in axes for name in own})
@@ -72,7 +72,7 @@ def rows(results: Results) -> list[dict[str, Value]]:
     ]
 
 
-def _plain(value: Any) -> Value:
+def _plain(value: Any) -> CsvValue:
     return value if type(value) in (int, float) else spelt(value)
 
 
@@ -88,7 +88,7 @@ def results_csv(results: Results) -> str:
     return text if text.isascii() else "\ufeff" + text
 
 
-def _inert(value: Value) -> Value:
+def _inert(value: CsvValue) -> CsvValue:
     if not isinstance(value, str):
         return value
     return _FORMULA_START.sub(r"\1'", printable(value).replace("\n", " "))

@@ -42,7 +42,7 @@ class Exit(TypedDict):
     reason: str | None  # set if the shepherd ended it for a reason of its own
 
 
-class Outcome(TypedDict):
+class LaunchOutcome(TypedDict):
     """Why a job gave up with points left, none of which is to blame."""
 
     kind: Literal["cannot_start", "storage", "lost"]
@@ -152,10 +152,10 @@ class Launch:
         """Whatever its status, one rank's exit is the end of the launch."""
         return any(name.startswith("exit-") for name in names_in(self.path))
 
-    def outcome(self) -> Outcome | None:
-        return read_as(self.path / "outcome.json", Outcome) if self.has("outcome.json") else None
+    def outcome(self) -> LaunchOutcome | None:
+        return read_as(self.path / "outcome.json", LaunchOutcome) if self.has("outcome.json") else None
 
-    def write_outcome(self, outcome: Outcome) -> None:
+    def write_outcome(self, outcome: LaunchOutcome) -> None:
         write_json(self.path / "outcome.json", outcome, mode=0o600)
 
 

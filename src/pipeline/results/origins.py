@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable
 
-from pipeline.results.records import Collective, CollectivePart, Origin, Record
+from pipeline.results.records import Collective, CollectivePart, CodeOrigin, Record
 
 
 def parts_of(collective: Collective) -> list[CollectivePart]:
@@ -19,18 +19,18 @@ def parts_of(collective: Collective) -> list[CollectivePart]:
     ]
 
 
-def origin_at(record: Record, source: str | None) -> Origin:
+def origin_at(record: Record, source: str | None) -> CodeOrigin:
     """With the stack of the largest collective at that line, or else of its buffers."""
     parts = [part for collective in record["collectives"] or [] for part in parts_of(collective)]
     parts.sort(key=lambda part: -(part["result_bytes"] or 0))
-    candidates: Iterable[Iterable[Origin]] = (parts, record["memory"]["at_peak"] or [])
+    candidates: Iterable[Iterable[CodeOrigin]] = (parts, record["memory"]["at_peak"] or [])
     for origins in candidates:
         if source and (found := [origin for origin in origins if origin["source"] == source]):
-            return Origin(source=source, stack=found[0]["stack"], scope=shared_scope(each["scope"] for each in found))
-    return Origin(source=source, stack=[], scope=None)
+            return CodeOrigin(source=source, stack=found[0]["stack"], scope=shared_scope(each["scope"] for each in found))
+    return CodeOrigin(source=source, stack=[], scope=None)
 
 
-def lines_of(origin: Origin) -> list[str]:
+def lines_of(origin: CodeOrigin) -> list[str]:
     """Its source, and the lines of the helpers that this calls."""
     source, stack = origin["source"], origin["stack"]
     if source is None:

@@ -70,10 +70,10 @@ class Time(TypedDict):
     placement_s: float
 
 
-Held = Literal["input", "output", "temporary"]
+HeldAs = Literal["input", "output", "temporary"]
 
 
-class Origin(TypedDict):
+class CodeOrigin(TypedDict):
     """Where in the code something comes from."""
 
     source: str | None  # the frame that tells operations apart: "loss.py:21", "maxtext/layers/moe.py:5793"
@@ -81,10 +81,10 @@ class Origin(TypedDict):
     scope: str | None  # the name stack, "block_0/gate"; for several operations, a * stands for what differs
 
 
-class MemoryPart(Origin):
+class MemoryPart(CodeOrigin):
     """A part of a device's memory at the peak. Only temporaries have an origin."""
 
-    what: Held
+    what: HeldAs
     name: str  # a subtree of the inputs or outputs; for temporaries, the shape of the largest
     bytes: int
     kept: bool  # from the forward pass, for the backward one
@@ -108,14 +108,14 @@ class Transfer(TypedDict):
     count: int
 
 
-class CollectivePart(Origin):
+class CollectivePart(CodeOrigin):
     """One array of a collective that XLA merged."""
 
     result_bytes: int | None
     sent_bytes: int | None
 
 
-class Collective(Origin):
+class Collective(CodeOrigin):
     kind: str  # HLO's name, without -start
     result_bytes: int | None  # per device and execution
     result_shapes: list[list[int]]  # one for each array that it carries
@@ -191,7 +191,7 @@ class Predicted(TypedDict):
     unmodelled: list[Unmodelled]
 
 
-class Finding(Origin):
+class Finding(CodeOrigin):
     code: str
     message: str
     source_text: str | None
