@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from pipeline.ownership import is_library
+from pipeline.ownership import is_installed_model, is_library, place
 from pipeline.results.records import FailureInfo, Record
 
 # The compiler's errors quote the stack at which the operation was traced.
@@ -69,7 +69,7 @@ class Failure:
 
 
 class PointEndedError(Exception):
-    """Raised on every rank alike, once they agree on the trouble."""
+    """Raised on every rank alike, once they agree on the failure."""
 
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure.reason)
@@ -93,14 +93,16 @@ def raised(error: BaseException, stage: str | None, *, whole: bool = False) -> s
     """'raised ValueError at my.py:12 while compiling: its message.'"""
     innermost_first = [(frame.filename, frame.lineno) for frame in reversed(traceback.extract_tb(error.__traceback__))]
     innermost_first += _XLA_FRAME.findall(str(error))
-    place = next((f" at {Path(file).name}:{line}" for file, line in innermost_first if is_users(file)), "")
+    # A script that is installed, and run with -m, has no file of the user's own.
+    lines = [frame for counts in (is_users, is_installed_model) for frame in innermost_first if counts(frame[0])]
+    where = f" at {place(lines[0][0], int(lines[0][1] or 0))}" if lines else ""
     text, when = str(error), f" while {stage}" if stage else ""
     # When a program runs, XLA also calls a callback's error INTERNAL.
     is_internal = _XLA_BROKEN.search(text) or (text.startswith("INTERNAL") and str(stage).startswith("compiling"))
     if type(error).__name__ == "JaxRuntimeError" and is_internal:
-        return f"met an error inside XLA{place}{when}: {first_line(error).rstrip(':. ')}.{about_xla(text)}"
+        return f"met an error inside XLA{where}{when}: {first_line(error).rstrip(':. ')}.{about_xla(text)}"
     message = " ".join(text.partition(_JAX_POSTSCRIPT)[0].split()) if whole else first_line(error)
-    return f"raised {type(error).__name__}{place}{when}: {message}".rstrip(":. ") + "."
+    return f"raised {type(error).__name__}{where}{when}: {message}".rstrip(":. ") + "."
 
 
 def about_xla(report: str) -> str:
@@ -108,7 +110,7 @@ def about_xla(report: str) -> str:
     if not _XLA_BROKEN.search(report):
         return ""
     around = (
-        " It arose in splitting the program; to get around it, make the arrays that the operation works on whole, "
+        " It arose in partitioning the program; to get around it, replicate the arrays that the operation works on, "
         "with jax.lax.with_sharding_constraint(..., P())."
     )
     return f" That is a fault of the compiler, not of the program.{around if _PARTITIONER.search(report) else ''}"

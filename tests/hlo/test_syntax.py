@@ -121,7 +121,9 @@ DTYPES = {"pred": "bool", "s8": "int8", "u16": "uint16", "bf16": "float16", "f32
 def test_arrays_are_as_large_as_numpy_makes_them(arrays):
     texts = [f"{dtype}[{joined(shape)}]{{{joined(range(len(shape)))}}}" for dtype, shape in arrays]
     nested = f"(({', '.join(texts[:2])}), token[], /*index=2*/({', '.join(texts[2:])}))"
-    assert arrays_in(nested) == [HloArray(shape, math.prod(shape) * np.dtype(DTYPES[d]).itemsize) for d, shape in arrays]
+    assert arrays_in(nested) == [
+        HloArray(shape, math.prod(shape) * np.dtype(DTYPES[d]).itemsize) for d, shape in arrays
+    ]
     assert tuple_elements(nested) == [f"({', '.join(texts[:2])})", "token[]", f"({', '.join(texts[2:])})"]
 
 

@@ -70,4 +70,4 @@ def test_strategies_that_place_alike_share_the_picture_of_their_largest_point():
 def test_unplaced_inputs_are_not_drawn_as_if_they_were_placed():
     placed, unplaced = layouts([make_record(), make_record(strategy="pmap_unplaced", memory={"unplaced_bytes": 8})])
     assert placed.sides[0].title == "Inputs"
-    assert "whole on the first device" in unplaced.sides[0].title
+    assert "unsharded on the first device" in unplaced.sides[0].title

@@ -1,6 +1,7 @@
 from pipeline.analysis.senders import traffic_by_line
 from pipeline.cli.summary import show_details
 from pipeline.cli.table import show_table
+from pipeline.report.table import results_csv
 from support.records import make_collective, make_predicted, make_record, make_results, working
 
 
@@ -51,3 +52,18 @@ def test_the_best_point_and_the_nearest_miss_are_explained_from_the_largest_row_
     names = [line.split()[0] for line in capsys.readouterr().out.splitlines() if line.startswith("    ")]
     assert [name for name in names if name.startswith("weights")] == ["weights_16", "weights_4"]
     assert names[1:4] == ["m.py:8", "m.py:7", "m.py:6"]
+
+
+def test_mesh_axes_of_length_one_are_shown_only_where_they_were_set(capsys):
+    point = make_record(mesh={"data": 1, "fsdp": 4, "stage": 1, "tensor": 1}, asked_mesh={"tensor": 1})
+    _, (row, *_) = table(capsys, [point])
+    assert "fsdp=4,tensor=1" in row.split()
+    assert "data=1,fsdp=4,stage=1,tensor=1" in results_csv(make_results([point]))
+
+
+def test_a_line_has_its_scope_and_a_long_path_keeps_its_end(capsys):
+    collective = make_collective(source=f"{'package/' * 20}moe.py:5793", scope="block_0/gate")
+    record = make_record(collectives=[collective])
+    show_details(make_results([record | {"traffic": traffic_by_line(record)}]))
+    first, *_, last = next(row for row in capsys.readouterr().out.splitlines() if "moe.py" in row).split()
+    assert (first.endswith("/moe.py:5793"), len(first) <= 40, last) == (True, True, "block_0/gate")

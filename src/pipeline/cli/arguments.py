@@ -53,7 +53,7 @@ verbs
   doctor             try this machine or cluster=... with one small job, and print a site.yaml (timeout_s)
   list               show sweeps, workloads, clusters and targets
   status DIR         show a sweep's jobs and points
-  resume DIR         re-attach to its jobs and run what is not done; cluster.KEY=VALUE mends its requests
+  resume DIR         re-attach to its jobs and run what is not done; cluster.KEY=VALUE changes its requests
   cancel DIR         end its jobs; unfinished points stay pending
   collect DIR        rebuild results and report, and bring MLflow up to date
   compare OLD NEW    list what became wrong, slower, larger or chattier

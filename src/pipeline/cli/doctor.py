@@ -18,7 +18,7 @@ def verb_doctor(arguments: CommandLine) -> int:
         say(f"{line.outcome:10}{line.topic}: {line.text}", _STYLES[line.outcome])
     say()
     if failures:
-        say(f"# site.yaml, as far as it is known. Mend the {counted(failures, 'failure')} above, and try it:", "bold")
+        say(f"# site.yaml, as far as it is known. Fix the {counted(failures, 'failure')} above, and try it:", "bold")
         say("# python -m pipeline doctor cluster=site.yaml", "bold")
     else:
         say("# site.yaml: save this, and give your sweeps cluster=site.yaml", "bold")

@@ -42,8 +42,8 @@ def conclude(
             say(f"MLflow:  {command('ui', folder.path)}")
     except OSError as error:
         say(f"Cannot write {error.filename or folder.path}: {error.strerror or error}.", "bold red")
-        remedy = "Make room" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Mend that"
-        say(f"The points' records are safe. {remedy}, then: {command('collect', folder.path)}")
+        fix = "Make room" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Fix that"
+        say(f"The points' records are safe. {fix}, then: {command('collect', folder.path)}")
         tracked = written = False
     except KeyboardInterrupt:
         say(f"\nInterrupted. The points' records are safe. For the rest: {command('collect', folder.path)}")

@@ -25,7 +25,9 @@ _WITHOUT_MODEL = {"custom-call", "ragged-dot", "scaled-dot", "cholesky", "triang
 _IN_HOST_MEMORY = "S(5)"
 
 
-def work_of(instruction: Instruction, computation: HloComputation, program: HloModule, rates: Rates) -> KernelWork | None:
+def work_of(
+    instruction: Instruction, computation: HloComputation, program: HloModule, rates: Rates
+) -> KernelWork | None:
     """None for an instruction that runs nothing."""
     name = _name(instruction)
     if name in _NO_KERNEL or name in _NO_KERNEL_CALLS:
@@ -36,7 +38,9 @@ def work_of(instruction: Instruction, computation: HloComputation, program: HloM
         return KernelWork(name, unmodelled=f"{name} of an unknown form")
 
 
-def _modelled(name: str, instruction: Instruction, computation: HloComputation, program: HloModule, rates: Rates) -> KernelWork:
+def _modelled(
+    name: str, instruction: Instruction, computation: HloComputation, program: HloModule, rates: Rates
+) -> KernelWork:
     if _reaches_host(instruction, computation):
         return KernelWork("copy", unmodelled="a copy to or from the host")
     if name == "fusion":

@@ -47,7 +47,7 @@ def _modelled(rates: Rates, kind: str, message: float, group: Group) -> float:
     if kind in _RINGS and within and between:
         transfer /= rates.both_links_share
     if kind in _RINGS or kind == "all-to-all":
-        transfer += 2 * message / group.devices / rates.memory_bandwidth  # a GPU's own piece
+        transfer += 2 * message / group.devices / rates.memory_bandwidth  # a GPU's own shard
     steps, crossings = _steps(kind, group)
     latency = rates.collective_launch_s + steps * rates.node_latency_s
     # A message goes in chunks, one behind another. With the best size of chunk, filling that pipeline costs the

@@ -2,8 +2,8 @@
 
 import math
 
-from pipeline.cost.rates import Rates, ArithmeticUnit
-from pipeline.cost.work import Tensor, KernelWork, integers, tensors
+from pipeline.cost.rates import ArithmeticUnit, Rates
+from pipeline.cost.work import KernelWork, Tensor, integers, tensors
 from pipeline.hlo.module import Instruction
 
 _LONGEST_IN_ONE_PASS = 2**14  # points of a transform that fit in a core's shared memory

@@ -3,8 +3,8 @@
 import math
 import re
 
-from pipeline.cost.rates import Rates, ArithmeticUnit, unit_of
-from pipeline.cost.work import Tensor, KernelWork, integers, tensors
+from pipeline.cost.rates import ArithmeticUnit, Rates, unit_of
+from pipeline.cost.work import KernelWork, Tensor, integers, tensors
 from pipeline.hlo.module import Instruction
 
 _TILE = 64  # a narrower side of a product leaves part of the tensor cores idle

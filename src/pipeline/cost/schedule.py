@@ -8,7 +8,7 @@ from typing import Self, TypeVar
 
 from pipeline.cost.kernels import work_of
 from pipeline.cost.links import Group, collective_seconds
-from pipeline.cost.rates import Rates, ArithmeticUnit
+from pipeline.cost.rates import ArithmeticUnit, Rates
 from pipeline.hlo.collectives import Exchange, exchanges
 from pipeline.hlo.executions import repeats
 from pipeline.hlo.merged import Portions

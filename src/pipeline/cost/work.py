@@ -5,7 +5,7 @@ import functools
 import math
 import re
 
-from pipeline.cost.rates import Rates, ArithmeticUnit
+from pipeline.cost.rates import ArithmeticUnit, Rates
 from pipeline.hlo.module import HloComputation, Instruction
 from pipeline.hlo.shapes import arrays_in
 from pipeline.results.records import Limit

@@ -32,7 +32,7 @@ def memory_breakdown(
     # Temporaries beyond XLA's own total have borrowed the buffers of outputs that are written later.
     outputs = memory.outputs - memory.aliased + min(0, unlisted)
     named = [*subtrees, *lines, _part("output", "outputs that reuse no input", outputs)]
-    named.append(_part("input", "the whole inputs, never placed", unplaced_bytes or 0))
+    named.append(_part("input", "the unsharded inputs, never placed", unplaced_bytes or 0))
     return _ranked(named) + _ranked(rest)
 
 

@@ -16,7 +16,7 @@ from pipeline.hlo.module import HloComputation, HloModule, Instruction, parse_mo
 from pipeline.hlo.shapes import HloArray, arrays_in
 from pipeline.hlo.sources import Sources
 from pipeline.hlo.traffic import message_bytes, sent_bytes
-from pipeline.results.records import Collective, CollectivePart, CodeOrigin
+from pipeline.results.records import CodeOrigin, Collective, CollectivePart
 
 _REDUCING = {"all-reduce", "reduce-scatter"}
 _PAIRED = {"collective-permute", "send", "recv"}

@@ -144,7 +144,9 @@ class Flow:
         self.values.append(value)
         return value
 
-    def _run(self, computation: HloComputation, arguments: Mapping[int, _Tree], loops: tuple[Instruction, ...]) -> _Tree:
+    def _run(
+        self, computation: HloComputation, arguments: Mapping[int, _Tree], loops: tuple[Instruction, ...]
+    ) -> _Tree:
         known: dict[str, _Tree] = {}
         for name, instruction in computation.instructions.items():
             if instruction.opcode == "parameter":

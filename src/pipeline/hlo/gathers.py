@@ -26,7 +26,7 @@ class Taking:
     use: str
     gathered: HloValue  # as it arrives
     taker: HloValue
-    partner: HloValue | None = None  # the taker's other operand, which is still split along the gather's mesh axes
+    partner: HloValue | None = None  # the taker's other operand, which is still sharded along the gather's mesh axes
 
 
 def takings(gather: HloValue, flow: Flow) -> list[Taking]:
@@ -45,14 +45,14 @@ def takings(gather: HloValue, flow: Flow) -> list[Taking]:
 
 
 def chain(gather: HloValue) -> list[HloValue]:
-    """The gathers that make one array whole, each along other mesh axes, from the first up to `gather`."""
+    """The gathers that replicate one array, each along other mesh axes, from the first up to `gather`."""
     before = maker(gather.operands[0])
     return [*chain(before), gather] if before.opcode == "all-gather" and before.loops == gather.loops else [gather]
 
 
 def gathered_dimension(gather: HloValue) -> int | None:
     pairs = zip(gather.operands[0].dimensions, gather.dimensions, strict=False)
-    return next((dimension for dimension, (piece, whole) in enumerate(pairs) if piece != whole), None)
+    return next((dimension for dimension, (shard, full) in enumerate(pairs) if shard != full), None)
 
 
 def gathered_length(gather: HloValue) -> int:
@@ -70,13 +70,13 @@ def is_of_partial_results(gather: HloValue, takings: list[Taking]) -> bool:
 
 
 def _taking(gather: HloValue, value: HloValue, user: HloValue) -> Taking | None:
-    """None where `user` passes the whole array on."""
+    """None where `user` passes the gathered array on."""
     others = [operand for operand in user.operands if operand is not value]
-    split = [operand for operand in others if operand.varies & gather.across]
-    partner = max((operand for operand in split if operand.depends), key=lambda v: v.elements, default=None)
+    sharded = [operand for operand in others if operand.varies & gather.across]
+    partner = max((operand for operand in sharded if operand.depends), key=lambda v: v.elements, default=None)
     is_first, named = user.operands[0] is value, _named_use(user)
     if user.is_matmul:
-        return Taking("matmul", value, user, partner or next(iter(split), None))
+        return Taking("matmul", value, user, partner or next(iter(sharded), None))
     if user.opcode == "gather":
         return Taking("lookup", value, user, partner)
     if user.opcode == "dynamic-update-slice" and not is_first and maker_of_stack(user) and value.loops:

@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding
 from pipeline.hlo.module import HloModule
 
 _ALIAS = re.compile(r"\((\d+), \{[\d, ]*\}, (?:may|must)-alias\)")
-ShardedAxes = tuple[tuple[str, ...], ...]  # for each axis of an array, the mesh axes that split it
+ShardedAxes = tuple[tuple[str, ...], ...]  # for each axis of an array, the mesh axes that shard it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Argument:
 
 
 def layout_of(spec: jax.P, rank: int, mesh_shape: Mapping[str, int]) -> ShardedAxes:
-    """Without the mesh axes of length 1, which split nothing."""
+    """Without the mesh axes of length 1, which shard nothing."""
     entries = [entry if isinstance(entry, tuple) else (entry,) for entry in [*spec, *[None] * rank][:rank]]
     return tuple(tuple(a for a in axes if isinstance(a, str) and mesh_shape.get(a, 1) > 1) for axes in entries)
 

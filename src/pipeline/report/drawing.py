@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
-from pipeline.report.shapes import Bar, Bars, Chart, ChartCurve, Lines, Panel, AxisUnit
+from pipeline.report.shapes import AxisUnit, Bar, Bars, Chart, ChartCurve, Lines, Panel
 from pipeline.wording import format_bytes, format_count, format_rate, format_seconds, printable
 
 _PANEL_INCHES, _BARS_INCHES, _LINE_INCHES = (3.3, 2.7), 4.2, 0.17

@@ -65,7 +65,9 @@ def _layout(group: list[Record]) -> LayoutView:
     mesh = point["mesh"] or {}
     shown = ", ".join(f"{name}={length}" for name, length in shown_mesh(point).items())
     axes = f", mesh {shown}" if shown else ""
-    inputs = "Inputs, once copied: between calls they lie whole on the first device" if _unplaced(point) else "Inputs"
+    inputs = (
+        "Inputs, once copied: between calls they lie unsharded on the first device" if _unplaced(point) else "Inputs"
+    )
     sides = [
         _side(title, leaves, mesh)
         for title, leaves in ((inputs, point["inputs"]), ("Outputs", point["outputs"]))
@@ -97,7 +99,7 @@ def _side(title: str, leaves: list[ArrayInfo], mesh: dict[str, int]) -> Side:
     groups = list(grouped(leaves, lambda a: repr((a["shape"], a["dtype"], a["spec"], a["shard_shape"]))).values())
     groups.sort(key=lambda group: -group[0]["bytes"] * len(group))
     if len(groups) > MOST_ARRAYS:
-        # The largest of each spec first, so that a model's many weights do not crowd out its one split batch.
+        # The largest of each spec first, so that a model's many weights do not crowd out its one sharded batch.
         turns = itertools.zip_longest(*grouped(groups, lambda group: repr(group[0]["spec"])).values())
         groups = [group for turn in turns for group in turn if group]
     pictures = [picture(group, mesh) for group in groups[:MOST_ARRAYS]]
@@ -107,27 +109,28 @@ def _side(title: str, leaves: list[ArrayInfo], mesh: dict[str, int]) -> Side:
 def picture(alike: list[ArrayInfo], mesh: dict[str, int]) -> Picture:
     leaf = alike[0]
     shape, content = _dimensions(leaf["shape"]) or "scalar", f"{leaf['dtype']}, {format_bytes(leaf['bytes'])}"
-    splitters = _splitters(leaf, mesh)
-    if splitters is not None:
-        parts = [math.prod(mesh[name] for name in names) for names in splitters]
+    spec_axes = _spec_axes(leaf, mesh)
+    if spec_axes is not None:
+        parts = [math.prod(mesh[name] for name in names) for names in spec_axes]
     elif leaf["shard_shape"] is not None and len(leaf["shard_shape"]) == len(leaf["shape"]):
         parts = [
-            -(-whole // piece) if piece else 1 for whole, piece in zip(leaf["shape"], leaf["shard_shape"], strict=True)
+            -(-length // shard) if shard else 1
+            for length, shard in zip(leaf["shape"], leaf["shard_shape"], strict=True)
         ]
     else:
         parts = []
-    split = [axis for axis, count in enumerate(parts) if count > 1]
-    # A page has two directions: the first two split axes, or the only one in its natural direction.
-    down, across = split[:2] if len(split) > 1 else (None, split[0]) if split and split[0] else (0, None)
+    sharded = [axis for axis, count in enumerate(parts) if count > 1]
+    # A page has two directions: the first two sharded axes, or the only one in its natural direction.
+    down, across = sharded[:2] if len(sharded) > 1 else (None, sharded[0]) if sharded and sharded[0] else (0, None)
     rows, columns = (parts[axis] if axis is not None and parts else 1 for axis in (down, across))
     tiles = [
         [
-            _GAP if row is None or column is None else _holders(mesh, splitters, {down: row, across: column})
+            _GAP if row is None or column is None else _holders(mesh, spec_axes, {down: row, across: column})
             for column in _shown(columns, _MOST_COLUMNS)
         ]
         for row in _shown(rows, _MOST_ROWS if columns == 1 else _MOST_COLUMNS)
     ]
-    placement = _placement(leaf, parts, splitters, math.prod(mesh.values()))
+    placement = _placement(leaf, parts, spec_axes, math.prod(mesh.values()))
     return Picture(some([array["path"] for array in alike], 2), shape, content, placement, tiles)
 
 
@@ -135,8 +138,8 @@ def _dimensions(shape: list[int]) -> str:
     return f" {TIMES} ".join(f"{length:,}" for length in shape)
 
 
-def _splitters(leaf: ArrayInfo, mesh: dict[str, int]) -> list[list[str]] | None:
-    """For each axis of the array, the mesh axes that split it; None where the layout has no name on the mesh."""
+def _spec_axes(leaf: ArrayInfo, mesh: dict[str, int]) -> list[list[str]] | None:
+    """For each axis of the array, the mesh axes that shard it; None where the layout has no name on the mesh."""
     if leaf["spec"] is None or not mesh:
         return None
     names = [[entry] if isinstance(entry, str) else entry or [] for entry in leaf["spec"]]
@@ -147,13 +150,13 @@ def _shown(count: int, most: int) -> list[int | None]:
     return [*range(count)] if count <= most else [0, 1, None, count - 1]
 
 
-def _holders(mesh: dict[str, int], splitters: list[list[str]] | None, tile: dict[int | None, int]) -> str:
+def _holders(mesh: dict[str, int], spec_axes: list[list[str]] | None, tile: dict[int | None, int]) -> str:
     """The devices that hold a tile, numbered in the mesh's order."""
-    if splitters is None:
+    if spec_axes is None:
         return "?"
     choices: dict[str, Sequence[int]] = {name: range(length) for name, length in mesh.items()}
     for axis, index in tile.items():
-        for name in reversed(splitters[axis] if axis is not None and axis < len(splitters) else []):
+        for name in reversed(spec_axes[axis] if axis is not None and axis < len(spec_axes) else []):
             index, position = divmod(index, mesh[name])
             choices[name] = [position]
     lengths = list(mesh.values())
@@ -168,16 +171,16 @@ def _holders(mesh: dict[str, int], splitters: list[list[str]] | None, tile: dict
     return f"{devices[0]}, {devices[1]}{_GAP}"
 
 
-def _placement(leaf: ArrayInfo, parts: list[int], splitters: list[list[str]] | None, devices: int) -> str:
-    splits = [
-        f"axis {axis} in {count:,} parts" + (f" over {', '.join(splitters[axis])}" if splitters else "")
+def _placement(leaf: ArrayInfo, parts: list[int], spec_axes: list[list[str]] | None, devices: int) -> str:
+    dimensions = [
+        f"axis {axis} in {count:,} parts" + (f" over {', '.join(spec_axes[axis])}" if spec_axes else "")
         for axis, count in enumerate(parts)
         if count > 1
     ]
-    if not splits:
-        if splitters is not None:
-            return f"whole on each of {counted(devices, 'device')}" if devices > 1 else "whole on the device"
-        return "layout not known" if leaf["shard_shape"] is None else "in one piece, not placed on the mesh"
-    copies = devices // math.prod(parts) if splitters else 1
-    pieces = f"; pieces of {_dimensions(leaf['shard_shape'])}" if leaf["shard_shape"] else ""
-    return f"{listed(splits)}{pieces}" + (f", each on {counted(copies, 'device')}" if copies > 1 else "")
+    if not dimensions:
+        if spec_axes is not None:
+            return f"replicated on {counted(devices, 'device')}" if devices > 1 else "on one device"
+        return "layout not known" if leaf["shard_shape"] is None else "unsharded, not placed on the mesh"
+    copies = devices // math.prod(parts) if spec_axes else 1
+    shards = f"; shards of {_dimensions(leaf['shard_shape'])}" if leaf["shard_shape"] else ""
+    return f"{listed(dimensions)}{shards}" + (f", each on {counted(copies, 'device')}" if copies > 1 else "")

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable
 
-from pipeline.results.records import Collective, CollectivePart, CodeOrigin, Record
+from pipeline.results.records import CodeOrigin, Collective, CollectivePart, Record
 
 
 def parts_of(collective: Collective) -> list[CollectivePart]:
@@ -26,7 +26,9 @@ def origin_at(record: Record, source: str | None) -> CodeOrigin:
     candidates: Iterable[Iterable[CodeOrigin]] = (parts, record["memory"]["at_peak"] or [])
     for origins in candidates:
         if source and (found := [origin for origin in origins if origin["source"] == source]):
-            return CodeOrigin(source=source, stack=found[0]["stack"], scope=shared_scope(each["scope"] for each in found))
+            return CodeOrigin(
+                source=source, stack=found[0]["stack"], scope=shared_scope(each["scope"] for each in found)
+            )
     return CodeOrigin(source=source, stack=[], scope=None)
 
 

@@ -38,7 +38,7 @@ class Check(TypedDict):
     tolerance: float | None  # of that element
     replicas_differ: bool
     precision: str | None  # the float type whose rounding limited the check
-    widened_from: list[str]  # the narrow types that were replaced by it
+    widened_from: list[str]  # the low-precision types that were replaced by it
     resolution: float | None  # an error beyond about this part of an output's largest value would have shown
     note: str | None  # what kept the check from being finer
     compared: list[Compared] | None  # the comparisons that were made
@@ -55,7 +55,7 @@ class Fingerprint(TypedDict):
 class Fingerprints(TypedDict):
     inputs: list[Fingerprint]
     outputs: list[Fingerprint]
-    constants: str | None  # a digest of the program's constants of narrow types
+    constants: str | None  # a digest of the program's constants of low precision
     constants_rounding: float | None  # the part of an output that other such constants may round differently
 
 
@@ -93,7 +93,7 @@ class MemoryPart(CodeOrigin):
 class Memory(TypedDict):
     per_device_bytes: int | None  # the compiler's: arguments + outputs + temporaries - aliases
     temporary_bytes: int | None
-    unplaced_bytes: int | None  # whole inputs that the first device holds besides
+    unplaced_bytes: int | None  # unsharded inputs that the first device holds besides
     unsharded_bytes: int | None  # a plan of a large program leaves it out if the inputs alone overfill a GPU
     limit_bytes: int | None
     peak_bytes: int | None  # the allocator's, where the platform has one
@@ -239,7 +239,7 @@ class FoundLayout(TypedDict):
     """Of a point that a search found. Its mesh is the point's."""
 
     sentence: str
-    split: dict[str, list[str]]  # for each mesh axis, the dimensions that it splits
+    split: dict[str, list[str]]  # for each mesh axis, the dimensions that it shards
     store: dict[str, str]  # for a mesh axis, "weights" or "optimizer"
     notes: list[str]  # on the whole search; only its first point has any
     file: str | None  # the workload in the sweep folder that has it as a variant
