@@ -147,7 +147,7 @@ def test_a_shard_map_stays_as_it_is():
 
 @pytest.mark.parametrize(
     ("fn", "argument", "said"),
-    [(jnp.sin, shape(1009, 7), "divides"), (jnp.sum, shape(), "divides"), (jnp.sum, shape(8), "No split improves")],
+    [(jnp.sin, shape(1009, 7), "divides"), (jnp.sum, shape(), "divides"), (jnp.sum, shape(8), "No sharding improves")],
 )
 def test_it_says_when_there_is_nothing_to_gain(fn, argument, said):
     best, *_ = results = pipeline.search(fn, argument, devices=4, keep=1)
@@ -185,6 +185,19 @@ def test_a_spent_budget_and_ctrl_c_keep_what_was_found(monkeypatch):
 def test_a_custom_derivative_is_never_dropped_in_silence():
     with pytest.raises(TypeError, match="take the gradient inside"):
         jax.grad(Layout({"x": -1}).apply(lambda x: jax.nn.relu(x).sum()))(jnp.ones(8))
+
+
+def test_the_update_of_a_reference_is_never_dropped_in_silence():
+    total = jax.new_ref(jnp.zeros(8))
+    with pytest.raises(TypeError, match="pass its value in"):
+        Layout({"x": -1}).apply(lambda x: jax.ref.addupdate(total, ..., x))(jnp.ones(8))
+
+
+def test_the_options_of_a_functions_own_jit_reach_the_compiler():
+    odd = jax.jit(jnp.sin, compiler_options={"no_such_option": True})
+    assert "no_such_option" in pipeline.search(odd, shape(8), devices=2, keep=1)[0].record["reason"]
+    with pytest.raises(jax.errors.JaxRuntimeError, match="no_such_option"):
+        Layout({"x": -1}).apply(odd)(jnp.ones(8))
 
 
 @pytest.mark.parametrize("options", [{"keep": 0}, {"budget_s": -1}, {"devices": 0}, {"donate": 3}, {"target": "h1"}])

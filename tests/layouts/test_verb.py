@@ -20,7 +20,7 @@ STEP = """
     MESH = {"data": -1, "model": 1}
     DONATE = (0,)
 
-    def build(mesh, width=8):
+    def build(mesh, width=8, api_key=None):
         def make_inputs(size):
             weights, rows = jax.random.split(jax.random.key(0))
             return jax.random.normal(weights, (width, width)) / width, jax.random.normal(rows, (size, width))
@@ -42,7 +42,7 @@ def workload_in(folder):
 def searched(tmp_path_factory):
     folder = tmp_path_factory.mktemp("search")
     settings = "devices=4", "size=4096", "params.width=32", "search.keep=2", "target.device_memory_size=1Mi"
-    return sweep("search", f"workload={workload_in(folder)}", *settings, cwd=folder)
+    return sweep("search", f"workload={workload_in(folder)}", *settings, "params.api_key=q7z", cwd=folder)
 
 
 def test_what_is_found_is_planned_beside_the_own_layout_which_need_not_fit(searched):
@@ -65,6 +65,10 @@ def test_the_file_of_layouts_is_a_workload_for_other_sizes_and_parameters(search
     assert {record["status"] for record in records.values()} == {"ok"}
     assert [leaf["shard_shape"] for leaf in records["found_1"]["inputs"]] == [[4, 4], [4, 4]]
     assert {path.name for path in tmp_path.rglob("*.py")} == {"layouts.py", "my-step.py", "activations.py"}
+
+
+def test_the_file_of_layouts_holds_no_secret(searched):
+    assert "PARAMS = {'width': 32, 'api_key': '***'}" in (searched.folder / "layouts.py").read_text()
 
 
 def test_the_file_of_layouts_runs_from_the_command_line(searched, tmp_path):

@@ -13,14 +13,18 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from pipeline.frontends import functions
-from pipeline.localize.steps import Place
-from pipeline.localize.taps import Tapping
+from pipeline.layouts import Layout
+from pipeline.layouts.anatomy import Anatomy
 from pipeline.program import bodies
 from pipeline.program.compilation import compile_program
+from pipeline.program.equations import Origin
+from pipeline.program.graph import flatten
 from pipeline.program.program import Leaf, type_of
 from pipeline.program.regroup import regroup
 from pipeline.program.remesh import meshes_named, remesh
 from pipeline.program.replay import Replay
+from pipeline.program.roles import roles
+from pipeline.program.tap import tap
 from pipeline.program.unshard import unshard
 from pipeline.program.upcast import Upcast
 from support.nestings import KERNELS, NESTINGS, mesh
@@ -144,17 +148,44 @@ def test_regroup(name):
 
 @every_nesting
 def test_tap(name):
-    tapping, jaxpr = Tapping(Place(()), lambda file: False, 0, 2**20), nested(name).jaxpr
-    with jax.set_mesh(mesh()):
-        results, values = jax.jit(lambda x: tapping.run(jaxpr, [x]))(jax.device_put(X, P("x")))
-    assert_close(list(map(np.asarray, results)), by_jax(name))
-    assert {position for tap in tapping.taps for position in (*tap.operands, *tap.results)} == set(range(len(values)))
+    tapped, count = tap(nested(name), 0, 2**20, Origin(), lambda file: False), len(nested(name).outputs)
+    values = run(tapped.program, X)
+    assert_close(values[:count], by_jax(name))
+    positions = {position for each in tapped.taps for position in (*each.operands, *each.results)}
+    assert positions == set(range(len(values) - count))
+
+
+def test_taps_that_lack_room_come_in_turns():
+    program, seen, has_more = program_of(sine), {}, True
+    while has_more:
+        tapped = tap(program, len(seen), 1, Origin(), lambda file: file == __file__)
+        (only,), has_more = tapped.taps, tapped.has_more
+        seen[only.eqn.primitive.name] = only.origin.stack[0].position[0], run(tapped.program, X)[1 + only.results[0]]
+    assert list(seen) == [eqn.primitive.name for eqn in program.jaxpr.eqns]
+    assert seen["sin"][0] == sine.__code__.co_firstlineno + 1
+    assert_close([seen["sin"][1]], [np.sin(X)])
+
+
+@every_nesting
+def test_constrain(name):
+    layout = Layout({"x": 4, "y": 2}, {"x": ["x:0"], "y": ["x:1"]})
+    constrained = layout.constrain(Anatomy(nested(name)), mesh().abstract_mesh)
+    assert (constrained.inputs[0].spec, marks(constrained)) == (P("x", "y"), marks(nested(name)))
+    assert_close(run(constrained, X), by_jax(name))
+
+
+@every_nesting
+def test_the_graph_opens_every_call(name):
+    nodes = list(flatten(nested(name).jaxpr).walk())
+    assert not any(bodies.kind_of(node.eqn) in bodies.CALLS for node in nodes)
+    assert any(node.name == "sin" for node in nodes) == (name not in ("pallas", "pallas_in_shard_map", "run_state"))
+    assert roles(nested(name)).parameters == set()
 
 
 def test_a_body_that_the_table_does_not_know_is_reported(monkeypatch):
     program = nested("remat", jnp.bfloat16)
     monkeypatch.delitem(bodies.KINDS, "remat2")
-    for apply in (unshard, regroup, Upcast({np.dtype(jnp.bfloat16)}).apply):
+    for apply in (unshard, regroup, roles, Anatomy, Upcast({np.dtype(jnp.bfloat16)}).apply):
         with pytest.raises(bodies.UnknownBodyError, match="remat2"):
             apply(program)
 

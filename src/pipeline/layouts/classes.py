@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
 from pipeline.layouts.factors import Work
-from pipeline.layouts.graph import Graph, Operation, Value
+from pipeline.layouts.graph import Operation, Schedule, Value
 
 Dimension = tuple[Value | Operation, int]  # of an array, or a factor of an operation
 
@@ -33,7 +33,7 @@ class _Sets:
 class Classes:
     """Dimensions that an operation runs over together are one class, and so are their likes in repeated layers."""
 
-    def __init__(self, graph: Graph, paths: Sequence[str]) -> None:
+    def __init__(self, graph: Schedule, paths: Sequence[str]) -> None:
         self._graph = graph
         sets = _Sets()
         for operation in graph.operations:
@@ -127,7 +127,7 @@ def places(operation: Operation) -> Iterable[tuple[Value, int, int]]:
         yield from ((value, axis, factor) for axis, factor in enumerate(letters) if factor is not None)
 
 
-def _join_transforms(graph: Graph, sets: _Sets) -> None:
+def _join_transforms(graph: Schedule, sets: _Sets) -> None:
     """All transforms of one class give one class, and its inverse transform gives the first again."""
     transforms = [operation for operation in graph.operations if operation.name == "fft"]
     pairs = [[each for each in dimensions(fft) if fft.rule.factors[each[1]].whole] for fft in transforms]

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from pipeline.layouts.anatomy import Anatomy
 from pipeline.layouts.factors import Letters, Work
-from pipeline.layouts.graph import Graph, Operation, Value
+from pipeline.layouts.graph import Operation, Schedule, Value
 from pipeline.layouts.roles import reached
 from pipeline.layouts.sites import Axes, Integers, Splits
 from pipeline.layouts.speeds import EXCHANGE, GATHER, REDUCE, SCATTER, SHIFT, Speeds
@@ -52,7 +52,7 @@ class Estimator:
                 self.seconds[sites.of[operation]] += operation.runs * operation.rule.flops / rate
         for value in held:  # written once and read once
             self.seconds[sites.of[value]] += value.runs * 2 * value.bytes / speeds.bandwidth
-        reused = {graph.outputs[out] for out, into in anatomy.state.items() if into in anatomy.donated}
+        reused = {graph.outputs[out] for out, into in anatomy.state.items() if anatomy.program.inputs[into].donated}
         lives = Counter[tuple[int, int, int]]()
         for value in held.keys() - (reused - set(graph.inputs)):
             lives[sites.of[value], *held[value]] += value.bytes
@@ -182,7 +182,7 @@ def _columns(value: Value, letters: Letters) -> Sequence[int]:
     return [-1 if factor is None else factor for length, factor in zip(value.shape, letters, strict=True) if length > 1]
 
 
-def _held(graph: Graph) -> dict[Value, tuple[int, int]]:
+def _held(graph: Schedule) -> dict[Value, tuple[int, int]]:
     """The values that are written to memory, each with the first and the last operation during which it is there.
 
     The rest are fused into their users, and keep their own operands alive until then.

@@ -1,27 +1,26 @@
-"""A traced function as one flat list of operations, with calls and loops opened."""
+"""A program's graph as the search reads it: one list of operations, each with its sharding rule, and loops opened."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from pipeline.layouts.factors import Rule, Shape, Work
-from pipeline.layouts.rules import rule_for
+from pipeline.layouts.rules import Params, rule_for
+from pipeline.program.bodies import scan_operands, while_operands
+from pipeline.program.graph import Address, Graph, Node, Variable, flatten
 from pipeline.program.meshes import axes_of
+from pipeline.program.program import Program
 
-Path = tuple[int, ...]  # an equation's id, after those of the equations around it: one jaxpr may be called twice
-
-_CALLS = {"jit", "remat2", "call", "closed_call", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call"}
+_WITH_A_RULE = ("custom_linear_solve",)  # calls that count as one operation
 _ASSUMED_TRIPS = 8  # of a loop whose count depends on data
 
 
 @dataclass(eq=False)
 class Value:
     shape: Shape
-    dtype: Any
+    dtype: np.dtype | None
     runs: float  # how often it is made in one call
     born: int  # it is held from this operation
     dies: int  # to this one
@@ -41,69 +40,56 @@ class Operation:
 
 
 @dataclass
-class Graph:
+class Schedule:
     values: list[Value] = field(default_factory=list)
     operations: list[Operation] = field(default_factory=list)
     inputs: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
-    kernels: dict[Path, list[Operation]] = field(default_factory=dict)  # to pin; an FFT has one for each axis
-    loops: dict[Path, tuple[list[Value], list[Value]]] = field(default_factory=dict)  # operands and results
+    kernels: dict[Address, list[Operation]] = field(default_factory=dict)  # an FFT has one for each axis
+    loops: dict[Address, tuple[list[Value], list[Value]]] = field(default_factory=dict)  # operands and results
     scanned: list[Value] = field(default_factory=list)  # taken apart, or put together, along the first dimension
     manual_mesh: dict[str, int] | None = None  # of its shard_maps, if it has any
 
 
-def read_graph(program: ClosedJaxpr) -> Graph:
-    reader = _Reader()
+def read_graph(program: Program) -> Schedule:
+    reader, flat = _Reader(), flatten(program.jaxpr, opaque=_WITH_A_RULE)
     graph = reader.graph
-    graph.inputs = [reader.new(var.aval) for var in program.jaxpr.invars]
-    graph.outputs = reader.call(program, graph.inputs, ())
+    graph.inputs = list(map(reader.new, flat.inputs))
+    graph.outputs = reader.call(flat, graph.inputs)
     return graph
 
 
 class _Reader:
     def __init__(self) -> None:
-        self.graph = Graph()
+        self.graph = Schedule()
         self._runs = 1.0
 
-    def new(self, aval: Any, shape: Shape | None = None) -> Value:
+    def new(self, like: Variable, shape: Shape | None = None) -> Value:
         now = len(self.graph.operations)
-        shape = tuple(getattr(aval, "shape", ())) if shape is None else shape
-        self.graph.values.append(Value(shape, getattr(aval, "dtype", None), self._runs, now, now))
+        self.graph.values.append(Value(like.shape if shape is None else shape, like.dtype, self._runs, now, now))
         return self.graph.values[-1]
 
-    def call(self, program: Any, arguments: Sequence[Value], path: Path) -> list[Value]:
-        jaxpr: Jaxpr = getattr(program, "jaxpr", program)
-        known: dict[Var, Value] = {var: self.new(var.aval) for var in jaxpr.constvars}
-        known |= zip(jaxpr.invars, arguments, strict=True)
+    def call(self, body: Graph, arguments: Sequence[Value]) -> list[Value]:
+        known = {constant: self.new(constant) for constant in body.constants}
+        known |= zip(body.inputs, arguments, strict=True)
+        for node in body.nodes:
+            known |= zip(node.results, self._node(node, [known[each] for each in node.operands]), strict=True)
+        return [known[each] for each in body.outputs]
 
-        def read(atoms: Sequence[Any]) -> list[Value]:
-            return [self.new(atom.aval) if isinstance(atom, Literal) else known[atom] for atom in atoms]
-
-        for equation in jaxpr.eqns:
-            results = self._equation(equation, read(equation.invars), (*path, id(equation)))
-            known |= zip(equation.outvars, results, strict=True)
-        return read(jaxpr.outvars)
-
-    def _equation(self, equation: JaxprEqn, operands: list[Value], path: Path) -> list[Value]:
-        name, params = equation.primitive.name, equation.params
-        if name in _CALLS:
-            return self.call(
-                next(params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in params), operands, path
-            )
+    def _node(self, node: Node, operands: list[Value]) -> list[Value]:
+        name, params = node.name, node.eqn.params
         if name == "fft" and params["fft_lengths"]:
-            return [self._fft(equation, operands[0], path)]
-        results = [self.new(var.aval) for var in equation.outvars]
-        flows: dict[str, Callable[[JaxprEqn, list[Value], list[Value], Path], None]]
-        flows = {"scan": self._scan, "while": self._while, "cond": self._cond}
-        if name in flows:
-            flows[name](equation, operands, results, path)
-            self.graph.loops[path] = operands, results
+            return [self._fft(node, operands[0])]
+        results = list(map(self.new, node.results))
+        if flow := {"scan": self._scan, "while": self._while, "cond": self._cond}.get(name):
+            flow(node, operands, results)
+            self.graph.loops[node.address] = operands, results
             return results
         shapes = [value.shape for value in operands], [value.shape for value in results]
         rule = self._manual(Rule(*shapes), params) if name == "shard_map" else rule_for(name, *shapes, params)
         operation = self._add(name, rule, operands, results)
         if rule.work in (Work.PINNED, Work.LOCAL) or any(factor.whole for factor in rule.factors):
-            self.graph.kernels[path] = [operation]
+            self.graph.kernels[node.address] = [operation]
         return results
 
     def _add(self, name: str, rule: Rule, operands: list[Value], results: list[Value]) -> Operation:
@@ -123,41 +109,36 @@ class _Reader:
                 rule.join([(0, len(source.shape) - back)], [(0, len(target.shape) - back)])
             self._add("carry", rule, [source], [target])
 
-    def _scan(self, equation: JaxprEqn, operands: list[Value], results: list[Value], path: Path) -> None:
-        body = equation.params["jaxpr"]
-        # Stacks have one dimension more outside the body than inside it, and what is carried has not.
-        carried = [result for result, aval in zip(results, body.out_avals, strict=True) if result.shape == aval.shape]
-        unstacked = [value for value, aval in zip(operands, body.in_avals, strict=True) if value.shape == aval.shape]
-        constants, stacks = unstacked[: len(unstacked) - len(carried)], operands[len(unstacked) :]
-        self._copy(unstacked[len(constants) :], carried)
-        slices = [self.new(aval) for aval in body.in_avals[len(unstacked) :]]
+    def _scan(self, node: Node, operands: list[Value], results: list[Value]) -> None:
+        (body,), (constants, start, stacks) = node.bodies, scan_operands(node.eqn, operands)
+        carried = results[: len(start)]
+        self._copy(start, carried)
+        slices = list(map(self.new, body.inputs[len(constants) + len(start) :]))
         self._copy(stacks, slices)
         self.graph.scanned += [*stacks, *results[len(carried) :]]
-        outside, self._runs = self._runs, self._runs * equation.params["length"]
-        self._copy(self.call(body, [*constants, *carried, *slices], path), results)
+        outside, self._runs = self._runs, self._runs * node.eqn.params["length"]
+        self._copy(self.call(body, [*constants, *carried, *slices]), results)
         self._runs = outside
         self._hold([*constants, *stacks, *results])
 
-    def _while(self, equation: JaxprEqn, operands: list[Value], results: list[Value], path: Path) -> None:
-        constants = operands[: len(operands) - len(results)]
-        self._copy(operands[len(constants) :], results)
+    def _while(self, node: Node, operands: list[Value], results: list[Value]) -> None:
+        tested, constants, start = while_operands(node.eqn, operands)
+        self._copy(start, results)
         outside, self._runs = self._runs, self._runs * _ASSUMED_TRIPS
-        body = equation.params["body_jaxpr"]
-        own = constants[len(operands) - len(body.in_avals) :]
-        self._copy(self.call(body, [*own, *results], path), results)
+        self._copy(self.call(node.bodies[1], [*constants, *results]), results)
         self._runs = outside
-        self._hold([*constants, *results])
+        self._hold([*tested, *constants, *results])
 
-    def _cond(self, equation: JaxprEqn, operands: list[Value], results: list[Value], path: Path) -> None:
-        for branch in equation.params["branches"]:
-            self._copy(self.call(branch, operands[1:], path), results)
+    def _cond(self, node: Node, operands: list[Value], results: list[Value]) -> None:
+        for branch in node.bodies:
+            self._copy(self.call(branch, operands[1:]), results)
 
-    def _fft(self, equation: JaxprEqn, value: Value, path: Path) -> Value:
+    def _fft(self, node: Node, value: Value) -> Value:
         """One axis after another, so that the split can move in between. A transformed axis is another dimension."""
-        final: Any = equation.outvars[0].aval
-        axes = range(len(value.shape) - len(equation.params["fft_lengths"]), len(value.shape))
+        (final,) = node.results
+        axes = range(len(value.shape) - len(node.eqn.params["fft_lengths"]), len(value.shape))
         wide = np.result_type(final.dtype, np.complex64)
-        for axis in axes if equation.params["fft_type"].name.startswith("I") else reversed(axes):
+        for axis in axes if node.eqn.params["fft_type"].name.startswith("I") else reversed(axes):
             result = self.new(final, (*value.shape[:axis], final.shape[axis], *value.shape[axis + 1 :]))
             result.dtype = final.dtype if axis == axes[-1] else wide
             rule = Rule([value.shape], [result.shape], Work.LOCAL)
@@ -166,11 +147,11 @@ class _Reader:
                     rule.through(dimension, even=True)
             rule.join([(0, axis)], [], whole=True)
             rule.join([], [(0, axis)], whole=True)
-            self.graph.kernels.setdefault(path, []).append(self._add("fft", rule, [value], [result]))
+            self.graph.kernels.setdefault(node.address, []).append(self._add("fft", rule, [value], [result]))
             value = result
         return value
 
-    def _manual(self, rule: Rule, params: Any) -> Rule:
+    def _manual(self, rule: Rule, params: Params) -> Rule:
         """The dimensions that a shard_map splits by the same axes are taken for one."""
         self.graph.manual_mesh = dict(params["mesh"].shape)
         sides = [

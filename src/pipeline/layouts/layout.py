@@ -4,18 +4,22 @@ import functools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from pipeline.failures import NotApplicableError
 from pipeline.frontends.statics import hide_in_models, revealed
-from pipeline.layouts.anatomy import Anatomy, Specs, Traces
+from pipeline.layouts.anatomy import Anatomy, Traces
 from pipeline.layouts.jitted import Jitted
-from pipeline.layouts.pins import run_pinned
 from pipeline.layouts.sites import Axes, Axis, Choice, Storage
+from pipeline.layouts.specs import Specs
+from pipeline.program.bodies import equations
 from pipeline.program.meshes import DerivedSpecs, abstract_mesh, build_mesh, replacing_mesh
+from pipeline.program.program import Program
+from pipeline.program.replay import evaluate
+from pipeline.runtime.executable import Arguments
 from pipeline.wording import listed, suggestion
 
 _BESIDE = " beside "
@@ -47,14 +51,20 @@ class Layout:
         mesh, traces = self.on(devices), Traces(fn)
 
         @functools.wraps(fn, updated=())
-        def laid_out(*arguments: Any) -> Any:
+        def laid_out(*arguments: object) -> object:
             with replacing_mesh(mesh.abstract_mesh):
-                return self.run(traces, arguments, mesh)
+                return self._run(self._anatomy(traces, arguments, mesh.abstract_mesh), arguments, mesh.abstract_mesh)
 
-        def shardings(arguments: tuple[Any, ...]) -> Any:
-            return jax.tree.map(functools.partial(NamedSharding, mesh), self.in_specs(traces, arguments, mesh))
+        def options(arguments: Arguments) -> dict[str, Any]:
+            anatomy = self._anatomy(traces, arguments, mesh.abstract_mesh)
+            shardings = [NamedSharding(mesh, spec) for spec in self._specs(anatomy, mesh.abstract_mesh).of_inputs]
+            return {
+                "in_shardings": anatomy.program.in_tree.unflatten(shardings),
+                "donate_argnums": self.donate,
+                "compiler_options": dict(anatomy.program.compiler_options),
+            }
 
-        return Jitted(laid_out, mesh, shardings, self.donate)
+        return Jitted(laid_out, mesh, options)
 
     def on(self, devices: Sequence[jax.Device] | None = None) -> Mesh:
         try:
@@ -66,31 +76,45 @@ class Layout:
         """The keys of a workload's variant."""
 
         @functools.wraps(traces.fn, updated=())
-        def laid_out(*arguments: Any) -> Any:
-            return self.run(traces, arguments, jax.sharding.get_abstract_mesh())
+        def laid_out(*arguments: object) -> object:
+            anatomy = self._anatomy(traces, arguments, mesh := jax.sharding.get_abstract_mesh())
+            run, options = functools.partial(self._run, anatomy, mesh=mesh), dict(anatomy.program.compiler_options)
+            return jax.jit(run, compiler_options=options)(arguments) if options else run(arguments)
 
-        def in_specs(arguments: tuple[Any, ...], lengths: Mapping[str, int] | None) -> Any:
-            return None if lengths is None else self.in_specs(traces, arguments, jax.sharding.get_abstract_mesh())
+        def in_specs(arguments: Arguments, lengths: Mapping[str, int] | None) -> object:
+            if lengths is None:
+                return None
+            anatomy = self._anatomy(traces, arguments, mesh := jax.sharding.get_abstract_mesh())
+            return anatomy.program.in_tree.unflatten(self._specs(anatomy, mesh).of_inputs)
 
-        specs = {"in_specs": DerivedSpecs(in_specs), "out_specs": None}  # the outputs are pinned
+        specs = {"in_specs": DerivedSpecs(in_specs), "out_specs": None}  # the outputs have constraints
         return {"fn": laid_out, "mesh": dict(self.mesh), "donate": self.donate, **specs}
 
-    def run(self, traces: Traces, arguments: Sequence[Any], mesh: Mesh | AbstractMesh) -> Any:
-        anatomy = self._anatomy(traces, arguments, mesh)
-        leaves = jax.tree.leaves(hide_in_models(arguments))
-        return revealed(run_pinned(anatomy, Specs(anatomy, self._axes(anatomy, mesh)), leaves, mesh))
+    def constrain(self, anatomy: Anatomy, mesh: AbstractMesh) -> Program:
+        return self._specs(anatomy, mesh).constrained(mesh)
 
-    def in_specs(self, traces: Traces, arguments: Sequence[Any], mesh: Mesh | AbstractMesh) -> Any:
-        anatomy = self._anatomy(traces, arguments, mesh)
-        specs = Specs(anatomy, self._axes(anatomy, mesh))
-        structure = jax.tree.structure(hide_in_models(tuple(arguments)))
-        return jax.tree.unflatten(structure, map(specs.of_value, anatomy.graph.inputs))
+    def traced_under(self, mesh: AbstractMesh) -> AbstractMesh:
+        """The mesh under which the function is traced, if the layout's is that one."""
+        return mesh if self.own_mesh == self.mesh else abstract_mesh(self.own_mesh)
 
-    def _anatomy(self, traces: Traces, arguments: Sequence[Any], mesh: Mesh | AbstractMesh) -> Anatomy:
-        own = mesh.abstract_mesh if self.own_mesh == self.mesh else abstract_mesh(self.own_mesh)
-        return traces.at(arguments, own, self.donate)
+    def _run(self, anatomy: Anatomy, arguments: Arguments, mesh: AbstractMesh) -> object:
+        if any(leaf.path.startswith("refs[") for leaf in anatomy.program.outputs):  # its updates would be lost
+            raise TypeError("A layout cannot shard a jax.Ref that the function closes over; pass its value in.")
+        program = self.constrain(anatomy, mesh)
 
-    def _axes(self, anatomy: Anatomy, mesh: Mesh | AbstractMesh) -> Axes:
+        def run(*leaves: jax.Array) -> list[jax.Array]:
+            return evaluate(program.jaxpr, leaves)
+
+        guarded = jax.custom_jvp(run)
+        guarded.defjvp(_refuse_derivative)
+        names = {eqn.primitive.name for eqn in equations(anatomy.program.jaxpr)}
+        call = guarded if names & {"custom_jvp_call", "custom_vjp_call"} else run
+        return revealed(program.out_tree.unflatten(call(*jax.tree.leaves(hide_in_models(arguments)))))
+
+    def _anatomy(self, traces: Traces, arguments: Arguments, mesh: AbstractMesh) -> Anatomy:
+        return traces.at(arguments, self.traced_under(mesh), self.donate)
+
+    def _specs(self, anatomy: Anatomy, mesh: AbstractMesh) -> Specs:
         known = anatomy.classes.by_name
 
         def choices(texts: Sequence[str]) -> Iterator[Choice]:
@@ -102,10 +126,15 @@ class Layout:
                 if len(numbers) == len(names):  # else one has length 1 at this size
                     yield Choice(*numbers)
 
-        return tuple(
+        axes = (
             Axis(name, length, tuple(choices(self.split.get(name, ()))), self.store.get(name))
             for name, length in mesh.shape.items()
         )
+        return Specs(anatomy, tuple(axes))
+
+
+def _refuse_derivative(*_: object) -> NoReturn:
+    raise TypeError("A layout keeps no custom derivative; take the gradient inside the function, and lay that out.")
 
 
 def named(axes: Axes, anatomy: Anatomy, blank: Layout) -> Layout:

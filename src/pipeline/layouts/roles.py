@@ -1,17 +1,21 @@
-"""What part each array plays, judged by the flow of data alone: state, weight or constant."""
+"""The arrays that a layout treats apart: those that kernels read as weights, and outputs that lie as an input does.
+
+Both go beyond program/roles.py: a program that does not train has weights too, and a gradient lies as its parameter.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import jax
 
 from pipeline.layouts.classes import Classes
 from pipeline.layouts.factors import Work
-from pipeline.layouts.graph import Graph, Value
+from pipeline.layouts.graph import Schedule, Value
+from pipeline.program.program import Program
+from pipeline.program.roles import roles
 
 
-def reached(graph: Graph, start: Iterable[Value], *, forward: bool) -> set[Value]:
+def reached(graph: Schedule, start: Iterable[Value], *, forward: bool) -> set[Value]:
     """The values that are computed from those, or that those are computed from, and themselves."""
     following: dict[Value, list[Value]] = defaultdict(list)
     for operation in graph.operations:
@@ -26,32 +30,37 @@ def reached(graph: Graph, start: Iterable[Value], *, forward: bool) -> set[Value
     return seen
 
 
-def weights(graph: Graph) -> set[Value]:
+def weights(graph: Schedule) -> set[Value]:
     """What goes into the kernels and has not come out of one. An optimiser's moments do not go in."""
     kernels = [operation for each in graph.kernels.values() for operation in each if operation.rule.work is Work.PINNED]
     before = reached(graph, (value for kernel in kernels for value in kernel.operands), forward=False)
     return before - reached(graph, (value for kernel in kernels for value in kernel.results), forward=True)
 
 
-def state(graph: Graph, classes: Classes, arguments: Any, results: Any, donate: Sequence[int]) -> dict[int, int]:
-    """For each output that takes an input's place in the next call, that input. Both are positions among the leaves.
+def state(program: Program, graph: Schedule, classes: Classes) -> dict[int, int]:
+    """For each output that takes an input's layout, that input. Both are positions among the leaves.
 
     They are alike in structure, shapes and types. A lone array must also be donated, or share a class with the input.
     """
-    inputs, outputs = (_numbered(tree) for tree in (arguments, results))
-    donated = set(jax.tree.leaves([inputs[position] for position in donate]))
+    inputs, outputs = (tree.unflatten(range(tree.num_leaves)) for tree in (program.in_tree, program.out_tree))
+    donated = {n for n, leaf in enumerate(program.inputs) if leaf.donated}
+    successors = roles(program).successors
 
-    def form(node: Any, values: Sequence[Value]) -> tuple[Any, ...]:
+    def form(node: object, values: Sequence[Value]) -> Hashable:
         return jax.tree.structure(node), *((values[n].shape, values[n].dtype) for n in jax.tree.leaves(node))
 
-    def likeness(node: Any, given: Any) -> tuple[bool, int]:
-        pairs = zip(jax.tree.leaves(node), jax.tree.leaves(given), strict=True)
+    def likeness(node: object, given: object) -> tuple[bool, int, int]:
+        pairs = list(zip(jax.tree.leaves(node), jax.tree.leaves(given), strict=True))
         shared = sum(
             classes.of.get((graph.outputs[out], axis), -1) == classes.of.get((graph.inputs[into], axis))
             for out, into in pairs
             for axis in range(len(graph.inputs[into].shape))
         )
-        return donated.issuperset(jax.tree.leaves(given)), shared
+        return (
+            donated.issuperset(jax.tree.leaves(given)),
+            shared,
+            sum(successors.get(into) == out for out, into in pairs),
+        )
 
     alike = defaultdict(list)
     for given in _subtrees(inputs):
@@ -64,18 +73,13 @@ def state(graph: Graph, classes: Classes, arguments: Any, results: Any, donate: 
             continue
         free = [given for given in alike[form(node, graph.outputs)] if taken.isdisjoint(jax.tree.leaves(given))]
         best = max(free, key=lambda given: likeness(node, given), default=None)
-        if best is not None and (len(leaves) > 1 or any(likeness(node, best))):
+        if best is not None and (len(leaves) > 1 or any(likeness(node, best)[:2])):
             ties |= zip(leaves, jax.tree.leaves(best), strict=True)
             taken.update(jax.tree.leaves(best))
     return ties
 
 
-def _numbered(tree: Any) -> Any:
-    leaves, structure = jax.tree.flatten(tree)
-    return jax.tree.unflatten(structure, range(len(leaves)))
-
-
-def _subtrees(tree: Any) -> Iterator[Any]:
+def _subtrees(tree: object) -> Iterator[object]:
     """Those that hold an array, each before its own."""
     if jax.tree.leaves(tree):
         yield tree

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from pipeline.layouts.classes import Classes, dimensions
 from pipeline.layouts.factors import Factor, Work
-from pipeline.layouts.graph import Graph, Operation, Value
+from pipeline.layouts.graph import Operation, Schedule, Value
 from pipeline.layouts.roles import weights
 
 Integers = NDArray[np.int64]
@@ -58,7 +58,7 @@ class _Column(NamedTuple):
 
 
 class Sites:
-    def __init__(self, graph: Graph, classes: Classes) -> None:
+    def __init__(self, graph: Schedule, classes: Classes) -> None:
         self._classes = classes
         self._storing = _storing_order(graph, classes)
         self._stored = [set(self._numbers(value)) for value in graph.inputs]
@@ -153,7 +153,7 @@ class Sites:
         )
 
 
-def _storing_order(graph: Graph, classes: Classes) -> dict[int, int]:
+def _storing_order(graph: Schedule, classes: Classes) -> dict[int, int]:
     """The classes by which inputs can be stored in parts, from the one that most bytes have."""
     held = Counter[int]()
     for value in graph.inputs if weights(graph) else ():
@@ -163,7 +163,7 @@ def _storing_order(graph: Graph, classes: Classes) -> dict[int, int]:
     return {number: rank for rank, (number, _) in enumerate(held.most_common())}
 
 
-def _firm_lengths(graph: Graph, classes: Classes) -> Integers:
+def _firm_lengths(graph: Schedule, classes: Classes) -> Integers:
     """Each class's lengths in the arrays that are pinned, padded with 1. The compiler splits others after those."""
     kernels = [operation for operation in graph.operations if operation.rule.work in (Work.PINNED, Work.LOCAL)]
     lengths: list[set[int]] = [{1} for _ in range(classes.count + 1)]

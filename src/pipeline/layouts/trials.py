@@ -6,21 +6,20 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import jax
-from jax.tree_util import PyTreeDef
+from jax.sharding import AbstractMesh
 
 from pipeline.engine import stages
 from pipeline.engine.measurement import Measurement, run_stages
 from pipeline.engine.tasks import Description, Task
-from pipeline.frontends import functions
 from pipeline.frontends.baselines import as_written
-from pipeline.frontends.statics import taking_hidden
-from pipeline.layouts.anatomy import Anatomy, Traces
+from pipeline.layouts.anatomy import Anatomy
 from pipeline.layouts.layout import Layout
 from pipeline.numerics.problem import Candidate, Problem
 from pipeline.numerics.reference import Computation
 from pipeline.program.compilation import in_mesh
 from pipeline.program.meshes import abstract_mesh, build_mesh
 from pipeline.program.offline import is_absent, tracing_for
+from pipeline.program.program import Program
 from pipeline.results.points import Point
 from pipeline.results.records import Record
 from pipeline.runtime.context import Context
@@ -38,17 +37,10 @@ class Planned:
 class Written:
     """The function to lay out, as its frontend has it."""
 
-    fn: Callable[..., object]  # for a mesh of one device
-    fn_on: Callable[[Sequence[jax.Device]], Callable[..., object]]  # for its own mesh on those
+    trace: Callable[[AbstractMesh], Program]  # under its own mesh with those lengths, or under none
     mesh: Mapping[str, int]
-    donate: tuple[int, ...]
     inputs: Inputs
-    in_tree: PyTreeDef
     description: Description
-
-    @property
-    def shapes(self) -> tuple[object, ...]:
-        return tuple(self.in_tree.unflatten(self.inputs.leaves))
 
 
 class Trials:
@@ -62,6 +54,7 @@ class Trials:
         """`devices_for` raises ValueError for more than there can be."""
         self.point, self.context, self.devices_for, self._written = point, context, devices_for, written
         self._x64 = bool(jax.config.values["jax_enable_x64"])
+        self._anatomy_under = functools.cache(lambda mesh: Anatomy(written.trace(mesh)))
         with self.for_target():
             self.anatomy, self.blank = self._dissect()
 
@@ -76,11 +69,11 @@ class Trials:
         devices, written = self.devices_for(count), self._written
 
         def candidate() -> Candidate:
-            mesh, fn = build_mesh(layout.mesh, devices), taking_hidden(layout.variant(self._traces)["fn"])
+            mesh = build_mesh(layout.mesh, devices)
             with in_mesh(mesh):
-                specs = jax.tree.leaves(layout.in_specs(self._traces, written.shapes, mesh.abstract_mesh))
-            leaves = functions.input_leaves(written.inputs, written.in_tree, mesh, specs, layout.donate)
-            executable = Executable.of(functions.trace(fn, written.in_tree, leaves, mesh), written.inputs, mesh)
+                # Only a function with a shard_map is traced again, and only for another count of devices.
+                anatomy = self._anatomy_under(layout.traced_under(mesh.abstract_mesh))
+                executable = Executable.of(layout.constrain(anatomy, mesh.abstract_mesh), written.inputs, mesh)
             return Candidate(
                 Problem(Computation(written.inputs, functools.partial(as_written, executable)), self.context),
                 executable,
@@ -93,18 +86,20 @@ class Trials:
 
     def _dissect(self) -> tuple[Anatomy, Layout]:
         """Under as little of the function's own mesh as it will take. Only a shard_map keeps that mesh."""
-        written = self._written
-        self._traces = Traces(written.fn)
-        for sizes in ({}, dict.fromkeys(written.mesh, 1)):
+        own = self._written.mesh
+        for sizes in ({}, dict.fromkeys(own, 1)):
             with contextlib.suppress(Exception):  # if it is no matter of the mesh, it comes up again below
-                anatomy = self._traces.at(written.shapes, abstract_mesh(sizes), written.donate)
+                anatomy = self._anatomy_under(abstract_mesh(sizes))
                 if anatomy.graph.manual_mesh is None:
-                    return anatomy, Layout({"x": -1}, donate=written.donate, own_mesh=sizes)
+                    return anatomy, Layout({"x": -1}, donate=donated_arguments(anatomy.program), own_mesh=sizes)
                 break
-        devices = self.devices_for(self.point.devices)
-        self._traces = Traces(written.fn_on(devices))
-        anatomy = self._traces.at(written.shapes, build_mesh(written.mesh, devices).abstract_mesh, written.donate)
-        return anatomy, Layout(written.mesh, donate=written.donate, own_mesh=written.mesh)
+        anatomy = self._anatomy_under(build_mesh(own, self.devices_for(self.point.devices)).abstract_mesh)
+        return anatomy, Layout(own, donate=donated_arguments(anatomy.program), own_mesh=own)
+
+
+def donated_arguments(program: Program) -> tuple[int, ...]:
+    pairs = zip(program.argument_positions, program.inputs, strict=True)
+    return tuple(sorted({position for position, leaf in pairs if leaf.donated}))
 
 
 def planned(task: Task) -> Planned:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pipeline import resources
 from pipeline.layouts.searching import Found
+from pipeline.privacy import HIDDEN, Secrets
 from pipeline.results.points import Point, WorkloadInfo
 from pipeline.wording import counted, format_bytes, format_seconds, printable
 
@@ -22,7 +23,7 @@ from pipeline.layouts import Layout, with_layouts
 '''
 
 
-def layouts_text(best: Sequence[Found], point: Point, info: WorkloadInfo, target: str) -> str:
+def layouts_text(best: Sequence[Found], point: Point, info: WorkloadInfo, target: str, secrets: Secrets) -> str:
     path = Path(info.path)
     place = f"For {counted(point.devices, f'{target} device')} at size {point.size}."
     lines = [_HEAD, *_comment(f"{place} A dimension is INPUT:AXIS, and stands for all that must be split like it.", 0)]
@@ -36,7 +37,9 @@ def layouts_text(best: Sequence[Found], point: Point, info: WorkloadInfo, target
     lines += ["}", "", f"MESH = {_literal(info.mesh)}", *(["X64 = True"] if info.x64 else [])]
     arguments = [_literal(path.stem if path.parent == resources.JOBS else str(path)), "LAYOUTS"]
     if point.arguments:
-        lines.append(f"PARAMS = {pprint.pformat(point.arguments, width=_WIDTH - 9, sort_dicts=False)}")
+        if (public := secrets.public(point.arguments)) != point.arguments:
+            lines.append(f"# {HIDDEN} stands for a secret; give it again as params.NAME=VALUE.")
+        lines.append(f"PARAMS = {pprint.pformat(public, width=_WIDTH - 9, sort_dicts=False)}")
         arguments.append("**PARAMS")
     return "\n".join([*lines, f"build = with_layouts({', '.join(arguments)})", ""])
 

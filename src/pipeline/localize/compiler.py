@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend import core
+from jax.sharding import NamedSharding
 
 from pipeline.hlo.memory import compiled_memory
 from pipeline.localize import edits, forms
@@ -19,13 +20,17 @@ from pipeline.localize.gathering import Held, assembled, decided, gathered, toge
 from pipeline.localize.limits import Limits, UntoldError
 from pipeline.localize.partings import rounding
 from pipeline.localize.rehearsal import Rehearsal
-from pipeline.localize.steps import Place, flattened_equation
-from pipeline.localize.taps import Around, Tap, Tapping, defers_sums
+from pipeline.localize.steps import steps_of
+from pipeline.localize.workarounds import Workaround, defers_sums
 from pipeline.program import bodies, replay
-from pipeline.program.bodies import AnyJaxpr
+from pipeline.program.equations import Origin
+from pipeline.program.graph import flatten_equation
+from pipeline.program.meshes import abstract
+from pipeline.program.program import Leaf, Program, type_of
+from pipeline.program.tap import Tap, Tapped, tap
 from pipeline.results.location import Cause, Difference, Edit, Fault, Location, Parting
 from pipeline.runtime.executable import Executable
-from pipeline.runtime.outputs import read_output
+from pipeline.runtime.outputs import Array, read_output
 from pipeline.runtime.process_group import ProcessGroup
 
 _MOST_LINES = 12  # tried one by one where letting the values out hides the fault; each costs a compile
@@ -33,11 +38,13 @@ _MOST_ITERATIONS = 256
 # A fault of the compiler is gross, while a GPU's TF32 alone moves a product by this much.
 _NOISE = 2e-3
 
+_Shardings = Sequence[jax.sharding.Sharding | None]
+
 
 @dataclass(frozen=True)
 class _Found:
     eqn: core.JaxprEqn
-    place: Place
+    place: Origin
     iterations: tuple[int, ...]
     difference: Difference
     beyond: int | None  # the dimension along which an update starts too late to fit
@@ -57,14 +64,14 @@ class Compiled:
     accepts: Callable[[int, Held], bool]  # on rank 0: whether that output is right
 
     def locate(self) -> Location:
-        found = self._first_wrong(self.jaxpr, self.inputs, self.shardings, Place(()), ())
+        found = self._first_wrong(self.jaxpr, self.inputs, self.shardings, Origin(), ())
         if found is None:
             return self._by_lines()
         name, place = found.eqn.primitive.name, found.place
         parting = Parting(
             source=place.source,
             operation=name,
-            backward=place.backward,
+            backward=place.is_transposed,
             iterations=list(found.iterations),
             against="one_device",
             exact=True,
@@ -80,32 +87,34 @@ class Compiled:
     def _ways_around(self, found: _Found) -> Iterator[tuple[str, list[edits.Change]]]:
         """Those that make the whole result right, the cheapest first."""
         name, place = found.eqn.primitive.name, found.place
-        deferring = [(eqn, Place(()).within(eqn, self.is_user_file)) for eqn in bodies.equations(self.jaxpr)]
-        frames = {at.stack[0] for eqn, at in deferring if defers_sums(eqn) and at.stack}
+        deferring = [(eqn, Origin().within(eqn, self.is_user_file)) for eqn in bodies.equations(self.jaxpr)]
+        spans = {at.stack[0] for eqn, at in deferring if defers_sums(eqn) and at.stack}
         ways: dict[str, list[edits.Change]] = {}
         if found.beyond is not None:
-            written = edits.expression(place.stack[0]) if place.stack and not place.backward else None
+            written = edits.expression(place.stack[0]) if place.stack and not place.is_transposed else None
             ways["clamp"] = edits.clamp_start(written, found.beyond) if written else []
         if any(defers_sums(eqn) for eqn, _ in deferring):
-            written_ones = filter(None, map(edits.expression, sorted(frames, key=str)))
+            written_ones = filter(None, map(edits.expression, sorted(spans, key=lambda span: span.source)))
             ways["plain_specs"] = [change for one in written_ones for change in edits.drop_reduced(one)]
         ways["whole_operands"], ways["whole_result"] = [], []
         for way, changes in ways.items():
-            if self._mends(Around(way, lambda other, at: (other, at.stack) == (name, place.stack), self.is_user_file)):
+            if self._mends(
+                Workaround(way, lambda other, at: (other, at.stack) == (name, place.stack), self.is_user_file)
+            ):
                 yield way, changes
 
     def _by_lines(self) -> Location:
-        places = (Place(()).within(eqn, self.is_user_file) for eqn in bodies.equations(self.jaxpr))
+        places = (Origin().within(eqn, self.is_user_file) for eqn in bodies.equations(self.jaxpr))
         lines = {place.source: place for place in places if place.source}
         for source, place in itertools.islice(reversed(lines.items()), _MOST_LINES):
-            if self._mends(Around("whole_result", partial(_is_on, source), self.is_user_file)):
+            if self._mends(Workaround("whole_result", partial(_is_on, source), self.is_user_file)):
                 fault = self._fault("compiler", "", place, "whole_result", [])
                 return Location(parting=None, faults=[fault], mended=True, untold=None)
         raise UntoldError("it comes out right when it is run one operation at a time, and so does each operation")
 
-    def _mends(self, around: Around) -> bool:
+    def _mends(self, around: Workaround) -> bool:
         try:
-            call = self._compiled(lambda *inputs: around.jaxpr(self.jaxpr, inputs), self.inputs, self.shardings)
+            call = self._compiled(partial(around.jaxpr, self.jaxpr), self.inputs, self.shardings)
             results = self._run(call, self.inputs)
             held = list(map(self._gathered, results))
             return decided(self.ranks, lambda: all(itertools.starmap(self.accepts, enumerate(held))))
@@ -114,27 +123,41 @@ class Compiled:
 
     def _first_wrong(
         self,
-        jaxpr: AnyJaxpr,
+        jaxpr: core.ClosedJaxpr,
         inputs: list[jax.Array],
-        shardings: Sequence[jax.sharding.Sharding | None],
-        around: Place,
+        shardings: _Shardings,
+        around: Origin,
         iterations: tuple[int, ...],
-        calls: dict[int, tuple[Tapping, Any]] | None = None,
+        calls: dict[int, tuple[Tapped, jax.stages.Compiled]] | None = None,
     ) -> _Found | None:
         calls, first = {} if calls is None else calls, 0
         while True:
             if first not in calls:
-                tapping = Tapping(around, self.is_user_file, first, self.room_bytes // 4)
-                run = partial(lambda tapping, *values: tapping.run(jaxpr, values), tapping)
-                calls[first] = tapping, self._compiled(run, inputs, (list(shardings), None))
-            tapping, call = calls[first]
-            _, values = self._run(call, inputs)
-            for tap in tapping.taps:
-                if found := self._checked(tap, values, iterations):
+                calls[first] = self._tapped(jaxpr, inputs, shardings, around, first)
+            tapped, call = calls[first]
+            values = self._run(call, inputs)[len(shardings) :]
+            for each in tapped.taps:
+                if found := self._checked(each, values, iterations):
                     return found
-            if not tapping.has_more:
+            if not tapped.has_more:
                 return None
-            first += len(tapping.taps)
+            first += len(tapped.taps)
+
+    def _tapped(
+        self, jaxpr: core.ClosedJaxpr, inputs: list[jax.Array], shardings: _Shardings, around: Origin, first: int
+    ) -> tuple[Tapped, jax.stages.Compiled]:
+        def trace() -> Tapped:
+            placed = (abstract(x.sharding) if isinstance(x.sharding, NamedSharding) else None for x in inputs)
+            taken = tuple(Leaf("", type_of(x), sharding) for x, sharding in zip(inputs, placed, strict=True))
+            made = tuple(Leaf("", type_of(aval)) for aval in jaxpr.out_avals)
+            trees = jax.tree.structure(taken), jax.tree.structure(made)
+            program = Program(jaxpr, self.program.mesh.abstract_mesh, taken, made, *trees)
+            with self.program.in_mesh():
+                return tap(program, first, self.room_bytes // 4, around, self.is_user_file)
+
+        tapped = together(self.ranks, trace)
+        free = [None] * (len(tapped.program.outputs) - len(shardings))
+        return tapped, self._compiled(partial(replay.evaluate, tapped.program.jaxpr), inputs, [*shardings, *free])
 
     def _checked(self, tap: Tap, values: list[jax.Array], iterations: tuple[int, ...]) -> _Found | None:
         operands, results = ([values[n] for n in positions] for positions in (tap.operands, tap.results))
@@ -142,18 +165,17 @@ class Compiled:
         evidence = decided(self.ranks, lambda: self._compare(tap, *held))
         if evidence is None:
             return None
-        place = tap.around.within(tap.eqn, self.is_user_file)
         try:
-            inner = self._inside(tap.eqn, operands, results, place, iterations)
+            inner = self._inside(tap.eqn, operands, results, tap.origin, iterations)
         except UntoldError:
             inner = None
-        return inner or _Found(tap.eqn, place, iterations, *evidence)
+        return inner or _Found(tap.eqn, tap.origin, iterations, *evidence)
 
     def _compare(
         self, tap: Tap, operands: list[Held], results: list[Held]
     ) -> tuple[Difference, int | None, bool] | None:
         name, arrays, devices = tap.eqn.primitive.name, list(map(assembled, operands)), self.program.mesh.size
-        body = flattened_equation(tap.eqn, devices, self.is_user_file)
+        body = steps_of(flatten_equation(tap.eqn, self.is_user_file), devices)
         for held, value in zip(results, Rehearsal(body, arrays, devices, self.limits).finish(), strict=True):
             allowed = rounding(name, value.blocks, [[array] for array in arrays], _NOISE)
             if difference := forms.compared(held, value.blocks[0], allowed):
@@ -161,7 +183,12 @@ class Compiled:
         return None
 
     def _inside(
-        self, eqn: core.JaxprEqn, operands: list[Any], results: list[Any], place: Place, iterations: tuple[int, ...]
+        self,
+        eqn: core.JaxprEqn,
+        operands: list[jax.Array],
+        results: list[jax.Array],
+        place: Origin,
+        iterations: tuple[int, ...],
     ) -> _Found | None:
         """The body of a loop or a cond that is wrong as a whole, run as a program of its own."""
         name, params = eqn.primitive.name, eqn.params
@@ -181,7 +208,7 @@ class Compiled:
         shardings = [*kept, *[None] * (len(body.out_avals) - len(kept))]
         prepare = jax.jit(lambda row, carry, stacked: (carry, [x[row] for x in stacked]), out_shardings=(kept, None))
         step = jax.jit(lambda *values: replay.Replay().jaxpr(body, values)[: len(kept)], out_shardings=kept)
-        calls: dict[int, tuple[Tapping, Any]] = {}
+        calls: dict[int, tuple[Tapped, jax.stages.Compiled]] = {}
         for iteration, row in enumerate(rows[:_MOST_ITERATIONS]):
             carry, items = self._run(prepare, [np.int32(row), carry, stacked])
             inputs = [*consts, *carry, *items]
@@ -190,11 +217,13 @@ class Compiled:
             carry = self._run(step, inputs)
         return None
 
-    def _compiled(self, fn: Callable[..., Any], inputs: Sequence[jax.Array], shardings: Any) -> Any:
-        def compile_it() -> Any:
+    def _compiled(
+        self, fn: Callable[[Sequence[jax.Array]], list[jax.Array]], inputs: Sequence[jax.Array], shardings: _Shardings
+    ) -> jax.stages.Compiled:
+        def compile_it() -> jax.stages.Compiled:
             self.limits.require()
             with self.program.in_mesh():
-                compiled = jax.jit(fn, out_shardings=shardings).lower(*inputs).compile()
+                compiled = jax.jit(lambda *values: fn(values), out_shardings=list(shardings)).lower(*inputs).compile()
             if (memory := compiled_memory(compiled)) and memory.total > self.room_bytes:
                 raise UntoldError("the values between the operations do not fit on the devices; try a smaller size")
             return compiled
@@ -209,32 +238,32 @@ class Compiled:
     def _gathered(self, array: jax.Array) -> Held:
         return gathered(together(self.ranks, lambda: read_output("", array, self.program.device_numbers)), self.ranks)
 
-    def _fault(self, cause: Cause, name: str, place: Place, way: str | None, changes: list[edits.Change]) -> Fault:
+    def _fault(self, cause: Cause, name: str, place: Origin, way: str | None, changes: list[edits.Change]) -> Fault:
         return Fault(
             cause=cause,
             source=place.source,
             operation=name,
-            backward=place.backward,
+            backward=place.is_transposed,
             axes=[],
             position=None,
             origin=None,
             origin_backward=False,
             instead=way,
-            edits=[Edit(source=str(one.frame), old=one.old, new=one.new, shared=False) for one in changes],
+            edits=[Edit(source=one.span.source, old=one.old, new=one.new, shared=False) for one in changes],
         )
 
 
-def _is_on(source: str, _: str, place: Place) -> bool:
+def _is_on(source: str, _: str, place: Origin) -> bool:
     return place.source == source
 
 
-def _starts_beyond(name: str, operands: list[Any]) -> int | None:
+def _starts_beyond(name: str, operands: list[Array]) -> int | None:
     if name != "dynamic_update_slice":
         return None
     array, update, *starts = operands
     return next((dim for dim, start in enumerate(starts) if start + update.shape[dim] > array.shape[dim]), None)
 
 
-def _repeats(indices: Any) -> bool:
+def _repeats(indices: Array) -> bool:
     rows = indices.reshape(-1, indices.shape[-1])
     return bool(len(np.unique(rows, axis=0)) < len(rows))

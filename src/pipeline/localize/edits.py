@@ -1,27 +1,26 @@
 """A repair as a change to the user's own text. Each function gives nothing where the text is not what it expects."""
 
 import ast
-import functools
 import json
-import linecache
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from pipeline.localize.steps import Frame, Step
+from pipeline.localize.steps import Step
+from pipeline.program.equations import SourceSpan, syntax, text_of
 
 _MODULES = ("jnp", "np", "jax.numpy", "numpy")
 
 
 @dataclass(frozen=True)
 class Change:
-    frame: Frame
+    span: SourceSpan
     old: str
     new: str
 
 
 @dataclass(frozen=True)
 class Expression:
-    frame: Frame
+    span: SourceSpan
     node: ast.expr
     file_text: str
 
@@ -36,7 +35,7 @@ class Expression:
 
     def becomes(self, new: str) -> list[Change]:
         new = new if "as jnp" in self.file_text else new.replace("jnp.", "jax.numpy.")
-        return [Change(self.frame, self.text(), new)]
+        return [Change(self.span, self.text(), new)]
 
     def with_part(self, part: ast.expr, new: str) -> list[Change]:
         lines = self.file_text.encode().splitlines(keepends=True)  # the columns count bytes
@@ -49,13 +48,13 @@ class Expression:
         return self.becomes(whole[:first].decode() + new + whole[last:].decode())
 
 
-def expression(frame: Frame) -> Expression | None:
-    text = "".join(linecache.getlines(frame.file))
-    ending = [node for node in _expressions(text) if (node.end_lineno, node.end_col_offset) == frame.end]
-    exact = [node for node in ending if (node.lineno, node.col_offset) == (frame.line, frame.column)]
+def expression(span: SourceSpan) -> Expression | None:
+    written = (node for node in ast.walk(syntax(span.file)) if isinstance(node, ast.expr))
+    ending = [node for node in written if (node.end_lineno, node.end_col_offset) == span.position[2:]]
+    exact = [node for node in ending if (node.lineno, node.col_offset) == span.position[:2]]
     # Python starts a method call that spans lines at the method's name.
     nodes = exact or [node for node in ending if isinstance(node, ast.Call)]
-    return Expression(frame, nodes[0], text) if nodes else None
+    return Expression(span, nodes[0], text_of(span.file)) if nodes else None
 
 
 def at(step: Step, change: Callable[[Expression], list[Change]]) -> list[Change]:
@@ -83,7 +82,7 @@ def reduced(text: str, owed: Sequence[tuple[str, str]]) -> str:
 
 def reduce_value(producer: Step, consumer: Step, owed: Sequence[tuple[str, str]]) -> list[Change]:
     """Around the expression that gives the consumer this value: the outermost of the producer's alone."""
-    own = [frame for frame in producer.place.stack if consumer.name == "leave" or frame not in consumer.place.stack]
+    own = [span for span in producer.place.stack if consumer.name == "leave" or span not in consumer.place.stack]
     if producer.place.backward:
         # The value beside the gradient is a part too, or whole, which a mean leaves as it is.
         names = ("grad(", "value_and_grad(") if set(dict(owed)) == {"pmean"} else ("grad(",)
@@ -129,9 +128,9 @@ def rename_collective(found: Expression, name: str, new: str) -> list[Change]:
     return found.with_part(call.func, f"jax.lax.{new}") if call else []
 
 
-def change_axes(frames: Sequence[Frame], old: Sequence[str], new: Sequence[str]) -> list[Change]:
+def change_axes(spans: Sequence[SourceSpan], old: Sequence[str], new: Sequence[str]) -> list[Change]:
     """In the innermost call that spells them out, once."""
-    for found in filter(None, map(expression, frames)):
+    for found in filter(None, map(expression, spans)):
         given = [*found.node.args, *(k.value for k in found.node.keywords)] if isinstance(found.node, ast.Call) else []
         naming = [node for node in given if _strings(node) == list(old)]
         if naming:
@@ -223,21 +222,9 @@ def drop_reduced(found: Expression) -> list[Change]:
     return []
 
 
-@functools.lru_cache(maxsize=8)
-def _parsed(text: str) -> list[ast.AST]:
-    try:
-        return list(ast.walk(ast.parse(text)))
-    except SyntaxError:  # a notebook's cell, with its magics
-        return []
-
-
-def _expressions(text: str) -> list[ast.expr]:
-    return [node for node in _parsed(text) if isinstance(node, ast.expr)]
-
-
 def _is_unpacked(found: Expression) -> bool:
     """It then gives several values, of which only one may be meant."""
-    assignments = (node for node in _parsed(found.file_text) if isinstance(node, ast.Assign))
+    assignments = (node for node in ast.walk(syntax(found.span.file)) if isinstance(node, ast.Assign))
     return any(node.value is found.node and isinstance(node.targets[0], ast.Tuple) for node in assignments)
 
 

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Literal
 
 from pipeline.localize import edits
 from pipeline.localize.case import Case
@@ -18,6 +18,7 @@ from pipeline.localize.rehearsal import Event, Rewrite
 from pipeline.localize.repairs import Repair, Repairs
 from pipeline.localize.steps import Step
 from pipeline.results.location import Edit, Fault, Location, Parting
+from pipeline.runtime.outputs import Array
 
 _MOST_FAULTS = 4
 _MOST_TRIALS = 48  # for each fault; a trial runs the program once
@@ -215,7 +216,7 @@ class Search:
     def _fault(self, repair: Repair) -> Fault:
         return Fault(
             cause=repair.cause,
-            source=str(repair.frame) if repair.frame else repair.step.place.source,
+            source=repair.span.source if repair.span else repair.step.place.source,
             operation=operation(repair.step),
             backward=repair.step.place.backward,
             axes=list(repair.axes),
@@ -224,7 +225,7 @@ class Search:
             origin_backward=bool(repair.origin and repair.origin.place.backward),
             instead=repair.instead,
             edits=[
-                Edit(source=str(change.frame), old=change.old, new=change.new, shared=self._is_shared(change))
+                Edit(source=change.span.source, old=change.old, new=change.new, shared=self._is_shared(change))
                 for change in repair.changes
             ],
         )
@@ -232,13 +233,13 @@ class Search:
     def _is_shared(self, change: edits.Change) -> bool:
         bodies = filter(None, (trace() for trace in self._case.references))
         outside = (step for body in bodies for step in body.walk() if not step.place.manual and step.name != "leave")
-        return any(change.frame in step.place.stack for step in outside)
+        return any(change.span in step.place.stack for step in outside)
 
 
 class _Nothing:
-    against: Any = "one_device"
+    against: Literal["one_device"] = "one_device"
 
-    def of(self, event: Event) -> list[Any]:
+    def of(self, event: Event) -> list[Array]:
         return []
 
 

@@ -18,12 +18,13 @@ from pipeline.localize.forms import is_inexact
 from pipeline.localize.gathering import Held, assembled, decided, gathered, together
 from pipeline.localize.limits import Limits, UntoldError
 from pipeline.localize.rehearsal import Rehearsal
-from pipeline.localize.steps import Body, flattened
+from pipeline.localize.steps import Body, steps_of
 from pipeline.localize.ties import Ties, near_ties
 from pipeline.numerics import tolerance
 from pipeline.numerics.checking import Verdict
 from pipeline.numerics.comparison import Comparison
 from pipeline.numerics.reference_outputs import ReferenceOutputs
+from pipeline.program.graph import flatten
 from pipeline.program.meshes import abstract
 from pipeline.program.program import Program
 from pipeline.program.upcast import Upcast
@@ -150,7 +151,7 @@ class _Inquiry:
             results=results,
             replicas_differ=comparison.judgement.replicas_differ,
             limits=self._limits,
-            sharded=cache(lambda: flattened(self._jaxpr, devices, self._is_user_file)),
+            sharded=cache(lambda: steps_of(flatten(self._jaxpr, self._is_user_file), devices)),
             single=cache(
                 lambda: self._flattened(comparison.candidate.on_one_device, in_float32=bool(comparison.upcast))
             ),
@@ -169,7 +170,7 @@ class _Inquiry:
             if trace is None or (program := trace()) is None:
                 return None
             program = Upcast(self._comparison.low_precision_types).apply(program) if in_float32 else program
-            return flattened(program.jaxpr, 1, self._is_user_file)
+            return steps_of(flatten(program.jaxpr, self._is_user_file), 1)
         except Exception:  # it is written in NumPy, or for a number of devices
             return None
 

@@ -17,8 +17,9 @@ from pipeline.localize.grid import Axes, Blocks, same
 from pipeline.localize.operations import REDUCTIONS, axes_key, axes_named, dims_of, evaluate, reduced
 from pipeline.localize.partings import Departure, Walk
 from pipeline.localize.rehearsal import Rewrite
-from pipeline.localize.steps import Frame, Step
+from pipeline.localize.steps import Step
 from pipeline.localize.whole_lines import whole_lines
+from pipeline.program.equations import SourceSpan
 from pipeline.results.location import Cause
 
 _FEW = 4  # steps from one expression that are also tried one by one
@@ -33,7 +34,7 @@ class Repair:
     changes: list[Change] = field(default_factory=list)
     origin: Step | None = None
     instead: str | None = None
-    frame: Frame | None = None  # the call at fault, where that is not the step's own line
+    span: SourceSpan | None = None  # the call at fault, where that is not the step's own line
     evident: bool = False  # the values show the cause, whether or not mending it is enough
     given: frozenset[Step] = frozenset()  # steps that get one device's result
 
@@ -276,14 +277,14 @@ class Repairs:
             options = [order for axes in options for order in itertools.permutations(axes)]
             options = [axes for axes in options if step.name == "axis_index" or grid.ways(axes) == grid.ways(old)]
         # Of a helper that is called several times, the call that is at fault.
-        others = {frame for other in self._alike(step) if other not in group for frame in other.place.stack}
-        frames = [frame for frame in step.place.stack if frame not in others]
+        others = {span for other in self._alike(step) if other not in group for span in other.place.stack}
+        spans = [span for span in step.place.stack if span not in others]
         for axes in options:
             if axes != old and not (step.name in REDUCTIONS and set(axes) == set(old)):
-                changes = [] if step.place.backward else edits.change_axes(frames, old, axes)
-                frame = changes[0].frame if changes else next(iter(frames), None)
+                changes = [] if step.place.backward else edits.change_axes(spans, old, axes)
+                span = changes[0].span if changes else next(iter(spans), None)
                 rewrites = self._as(group, None, **{axes_key(step): axes})
-                yield Repair("wrong_axis", step, old, rewrites, changes, None, edits.spelt(axes), frame)
+                yield Repair("wrong_axis", step, old, rewrites, changes, None, edits.spelt(axes), span)
 
     def _other_direction(self, group: list[Step]) -> Iterator[Repair]:
         step = group[0]

@@ -17,7 +17,9 @@ CONSTRAINTS = {"sharding_constraint": "sharding", "reshard": "dst_sharding"}  # 
 
 
 @dataclass(frozen=True)
-class Span:
+class SourceSpan:
+    """An expression in the user's code."""
+
     file: str
     position: tuple[int, int, int, int]  # line and column of its start and of its end
 
@@ -30,7 +32,7 @@ class Span:
 class Origin:
     """Where an equation comes from, with the calls around it."""
 
-    stack: tuple[Span, ...] = ()  # innermost first
+    stack: tuple[SourceSpan, ...] = ()  # innermost first
     is_differentiated: bool = False  # it is part of a forward or a backward pass
     in_backward_pass: bool = False
     is_transposed: bool = False  # JAX wrote it for a backward pass, so its lines are those of the forward one
@@ -56,18 +58,18 @@ def is_backward(eqn: core.JaxprEqn) -> bool:
     return "transpose(" in str(eqn.source_info.name_stack)
 
 
-def _spans(eqn: core.JaxprEqn, is_user_file: Callable[[str], bool]) -> Iterator[Span]:
+def _spans(eqn: core.JaxprEqn, is_user_file: Callable[[str], bool]) -> Iterator[SourceSpan]:
     stack: Any = eqn.source_info.traceback
     codes, offsets = stack.raw_frames() if stack else ([], [])
     for code, offset in zip(codes, offsets, strict=True):
         if is_user_file(code.co_filename):
-            yield Span(code.co_filename, stack.code_addr2location(code, offset))
+            yield SourceSpan(code.co_filename, stack.code_addr2location(code, offset))
 
 
 @dataclass(frozen=True, eq=False)
 class Equation:
     eqn: core.JaxprEqn
-    span: Span | None
+    span: SourceSpan | None
     outermost: core.JaxprEqn  # with that span: the library's function as the user called it
 
     @property
@@ -132,7 +134,7 @@ class Equations:
     def maker_of_output(self, position: int) -> Equation | None:
         return self.maker(self._jaxpr.outvars[position]) if self._jaxpr else None
 
-    def span_of(self, eqn: core.JaxprEqn) -> Span | None:
+    def span_of(self, eqn: core.JaxprEqn) -> SourceSpan | None:
         return next(_spans(eqn, self._is_user_file), None)
 
     def _within(self, jaxpr: core.Jaxpr, caller: Equation | None) -> Iterator[Equation]:

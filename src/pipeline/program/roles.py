@@ -3,8 +3,9 @@
 Only the flow of data decides. A loop is read as one iteration: over many, everything depends on a gradient.
 """
 
+import itertools
 import math
-import os
+import operator
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -141,7 +142,7 @@ def _matched(program: Program, pairs: Iterable[tuple[object, int, int]]) -> dict
     for rank, n, out in pairs:
         given, made = program.inputs[n], program.outputs[out]
         if (given.type.shape, given.type.dtype) == (made.type.shape, made.type.dtype):
-            ending = len(os.path.commonprefix([given.path[::-1], made.path[::-1]]))
+            ending = sum(itertools.takewhile(bool, map(operator.eq, reversed(given.path), reversed(made.path))))
             ranked.append((rank, not given.donated, -ending, n, out))
     matches: dict[int, int] = {}
     taken = set()

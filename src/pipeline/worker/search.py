@@ -18,14 +18,17 @@ from dataclasses import replace
 from pathlib import Path
 
 import jax
+from jax.sharding import AbstractMesh
 
 from pipeline.failures import describe_error
 from pipeline.frontends.workload.building import read_workload
 from pipeline.frontends.workload.source import FrozenSource
 from pipeline.frontends.workload.tasks import SizedWorkload
+from pipeline.layouts.anatomy import traced
 from pipeline.layouts.searching import Search
 from pipeline.layouts.trials import Planned, Trials, Written, planned
 from pipeline.layouts.writing import layouts_text
+from pipeline.program.program import Program
 from pipeline.results.files import read_json, write_atomically
 from pipeline.results.folder import SweepFolder
 from pipeline.results.points import Point
@@ -79,7 +82,8 @@ class _Cell:
             return
         is_planned = best[0].record["status"] == "planned"
         if is_planned:
-            text = layouts_text(best, self._point, self._info, self._folder.manifest.config.target.name)
+            manifest = self._folder.manifest
+            text = layouts_text(best, self._point, self._info, manifest.config.target.name, manifest.secrets)
             write_atomically(self._folder.path / self._request["file"], text)
         for rank, found in enumerate(best, 1):
             record = found.recorded(rank, self._search.notes, self._request["file"] if is_planned else None)
@@ -103,15 +107,12 @@ class _Cell:
     def _written(self, sized: SizedWorkload) -> Written:
         workload, made, asked = sized.workload, sized.made, self._point.asked_mesh
         own = workload.strategies["jit"]
-        return Written(
-            own.fn,
-            lambda devices: workload.strategy_on("jit", asked, devices).fn,
-            own.mesh | asked,
-            own.donate,
-            made.inputs,
-            made.in_tree,
-            sized.describe(own),
-        )
+
+        def trace(mesh: AbstractMesh) -> Program:
+            strategy = workload.strategy_on("jit", asked, self._devices(mesh.size)) if mesh.size > 1 else own
+            return traced(strategy.fn, made.in_tree.unflatten(made.inputs.leaves), own.donate, mesh)
+
+        return Written(trace, own.mesh | asked, made.inputs, sized.describe(own))
 
     def _devices(self, count: int) -> list[jax.Device]:
         point = replace(self._point, devices=count, nodes=-(-count * self._point.nodes // self._point.devices))

@@ -21,10 +21,11 @@ from pipeline.frontends.library.result import Result
 from pipeline.frontends.library.subject import Subject, mesh_of, with_jit_options
 from pipeline.frontends.library.tasks import point_for
 from pipeline.frontends.workload import contract
+from pipeline.layouts.anatomy import traced
 from pipeline.layouts.jitted import Jitted
 from pipeline.layouts.layout import Layout
 from pipeline.layouts.searching import Found, Search
-from pipeline.layouts.trials import Trials, Written
+from pipeline.layouts.trials import Trials, Written, donated_arguments
 from pipeline.ownership import UsersFiles
 from pipeline.program.meshes import build_mesh
 from pipeline.runtime.context import Context
@@ -98,7 +99,7 @@ def search(
         files = UsersFiles()
         description = Description(contract.finding_codes("EXPECTED", expected), defined_at(subject.fn, files))
         written = Written(
-            subject.fn, lambda _: subject.fn, sizes, donate, subject.inputs(), subject.in_tree, description
+            functools.partial(traced, subject.fn, subject.arguments, donate), sizes, subject.inputs(), description
         )
         searching = Search(_trials(subject, written, files, target, count), keep, budget_s, tell=_tell)
         interrupted = _run(searching)
@@ -123,10 +124,7 @@ def _donated(subject: Subject, sizes: dict[str, int], own: Mesh | None) -> tuple
     """The arguments that a `jit` of the caller's donates."""
     for mesh in (build_mesh(dict.fromkeys(sizes, 1), jax.local_devices()[:1]), own):
         with contextlib.suppress(Exception):  # the trace that counts will tell
-            program = with_jit_options(subject.trace(mesh))
-            return tuple(
-                sorted({n for n, x in zip(program.argument_positions, program.inputs, strict=True) if x.donated})
-            )
+            return donated_arguments(with_jit_options(subject.trace(mesh)))
     return ()
 
 

@@ -8,7 +8,7 @@ from jax.extend import core
 
 from pipeline.program import bodies
 from pipeline.program.bodies import AnyJaxpr
-from pipeline.program.equations import shape_of
+from pipeline.program.equations import is_backward, shape_of
 
 _ASSUMED_TRIPS = 8  # of a loop whose count depends on data
 _SUBSTANTIAL = 8  # operations for each element of the inputs; a helper that scales or sets an array has fewer
@@ -39,7 +39,7 @@ def weigh(jaxpr: core.ClosedJaxpr) -> Weight:
     )
     return Weight(
         operations=_operations(jaxpr),
-        trains=any("transpose(" in str(eqn.source_info.name_stack) for eqn in bodies.equations(jaxpr)),
+        trains=any(map(is_backward, bodies.equations(jaxpr))),
         iterates=kept > 0 and 4 * kept >= min(inputs, outputs) and 100 * kept >= inputs,
         initialises=outputs > 16 * inputs,
         elements=inputs,
