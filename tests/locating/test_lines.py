@@ -104,7 +104,7 @@ def test_when_it_cannot_tell_it_says_so_and_the_point_stays_wrong(more, strategy
 
 
 def test_it_keeps_within_the_memory_that_it_has(tmp_path, monkeypatch):
-    monkeypatch.setattr("pipeline.localize.inquiry._HOST_SHARE", 2e-6)  # room for the inputs, and little more
+    monkeypatch.setattr("pipeline.localize.localizer._HOST_SHARE", 2e-6)  # room for the inputs, and little more
     record = measured(BUGS["pmap_forgets_the_mean"].text, tmp_path, "pmap")
     assert record["status"] == "wrong"
     assert "memory" in record["location"]["untold"]

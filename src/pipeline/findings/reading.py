@@ -118,7 +118,7 @@ class Reading:
         )
 
     def _explained(self, collective: Collective, purpose: Purpose | None) -> Collective:
-        if purpose and purpose.use == "batch" and self._splits_features(purpose.value):
+        if purpose and purpose.use == "batch" and self._shards_features(purpose.value):
             purpose = Purpose(purpose.value, "tensor_parallel")
         collective["pattern"], collective["use"] = (purpose.pattern, purpose.use) if purpose else (None, None)
         collective["part_of_input"], collective["rebuilds_axis"] = None, False
@@ -135,8 +135,8 @@ class Reading:
         ]
         return [(e, layout_of(spec, len(e.shape), self.mesh_shape)) for e, spec in specs if e.span and spec is not None]
 
-    def _splits_features(self, gather: HloValue) -> bool:
-        """Whether the user pins arrays as large with these mesh axes elsewhere than on the rows, and so means it."""
+    def _shards_features(self, gather: HloValue) -> bool:
+        """Whether the user constrains arrays as large with these mesh axes off the rows, and so means it."""
         return any(
             self.purposes.mask(axes) & gather.across and math.prod(equation.shape) >= gather.elements / 2
             for equation, layout in self._layouts_asked

@@ -1,6 +1,6 @@
 """Why each collective is there: the pattern that it belongs to, or else what takes its result.
 
-Only the program's structure decides: which arrays meet in an operation, and along which mesh axes each is split.
+Only the program's structure decides: which arrays meet in an operation, and along which mesh axes each is sharded.
 """
 
 import collections
@@ -22,7 +22,7 @@ from pipeline.hlo.flow import (
     reached,
 )
 from pipeline.hlo.module import HloModule, Instruction
-from pipeline.hlo.roles import Roles, is_float, union
+from pipeline.hlo.roles import CompiledRoles, is_float, union
 from pipeline.hlo.signature import Argument
 from pipeline.results.records import Collective
 
@@ -61,7 +61,7 @@ class Purposes:
         }
         axes = {i: self.mask(self._axes if c["mesh_axes"] is None else c["mesh_axes"]) for i, c in collectives.items()}
         self.flow = flow = Flow(program, parameters, axes)
-        self.roles, self._sizes = Roles(flow, arguments), list(mesh_shape.values())
+        self.roles, self._sizes = CompiledRoles(flow, arguments), list(mesh_shape.values())
         each = {value: self._purpose(value) for values in flow.of_collective.values() for value in values}
         each |= self._whole_batch(each) | self._sums_that_can_wait(each)
         self.of = {
@@ -77,7 +77,7 @@ class Purposes:
         return tuple(axis for bit, axis in enumerate(self._axes) if mask >> bit & 1)
 
     def extent(self, value: HloValue) -> tuple[float | None, bool]:
-        """A device's piece against its largest piece of an input that it comes from; and if a split axis is rebuilt."""
+        """A device's shard against its largest shard of an input that it comes from; and if it rebuilds an axis."""
         origins = [a for a in self.roles.among(value.depends) if a.mesh_axes] or [
             a for a in self.arguments if a.mesh_axes
         ]
@@ -189,10 +189,10 @@ class Purposes:
         return "neighbours" if is_edge else None
 
     def _whole_batch(self, each: Mapping[HloValue, Purpose]) -> dict[HloValue, Purpose]:
-        """Where one mesh axis splits the batch and the weights, XLA may keep the weights split, though the batch is
+        """Where one mesh axis shardeds the batch and the weights, XLA may keep the weights sharded, though the batch is
         the larger. The largest such exchange stands for all."""
         data = self.roles.among(self.roles.data) if self.roles.trains else []
-        # The last of several axes holds features, which tensor parallelism may split.
+        # The last of several axes holds features, which tensor parallelism may shard.
         leading = (pair for a in data for pair in zip(a.shape[:-1] or a.shape, a.layout, strict=False))
         rows = {(length, self.mask(axes)) for length, axes in leading if axes}
         found = []

@@ -1,4 +1,7 @@
-"""What a program does with its inputs: which are weights, which it trains, and which are its data."""
+"""What a program does with its inputs: which are weights, which it trains, and which are its data.
+
+This reads the compiled text alone, since a strategy with a `place` has no `Program` of what is compiled.
+"""
 
 import functools
 import math
@@ -9,7 +12,7 @@ from pipeline.hlo.flow import Flow, HloValue, is_backward, primitive, reached
 from pipeline.hlo.signature import Argument
 
 
-class Roles:
+class CompiledRoles:
     """Sets of inputs are bit masks, as in `Flow`."""
 
     def __init__(self, flow: Flow, arguments: Sequence[Argument]) -> None:

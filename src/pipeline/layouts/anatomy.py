@@ -10,7 +10,7 @@ from pipeline.failures import ContractError
 from pipeline.frontends import functions
 from pipeline.frontends.statics import hide_in_models, taking_hidden
 from pipeline.layouts.classes import Classes
-from pipeline.layouts.graph import Value, read_graph
+from pipeline.layouts.graph import FlatValue, read_graph
 from pipeline.layouts.roles import state
 from pipeline.layouts.sites import Sites
 from pipeline.program.meshes import replacing_mesh
@@ -27,7 +27,7 @@ class Anatomy:
         self.state = state(program, self.graph, self.classes)
 
     @property
-    def destinations(self) -> list[Value]:
+    def destinations(self) -> list[FlatValue]:
         """For each output, the array whose layout it takes."""
         graph = self.graph
         return [graph.inputs[self.state[n]] if n in self.state else value for n, value in enumerate(graph.outputs)]

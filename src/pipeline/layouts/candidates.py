@@ -24,7 +24,7 @@ _PRICE_OF_EXCESS = 4  # a layout that needs twice the memory that there is count
 
 
 @dataclass(frozen=True)
-class Candidate:
+class LayoutCandidate:
     axes: Axes  # with nothing that has no effect
     estimate: Estimate
 
@@ -42,7 +42,7 @@ class Candidate:
 class Candidates:
     def __init__(self, anatomy: Anatomy, estimator: Estimator, limit: int | None, expired: Callable[[], bool]) -> None:
         self._anatomy, self._estimator, self._limit, self._expired = anatomy, estimator, limit, expired
-        self._known: dict[Axes, Candidate] = {}
+        self._known: dict[Axes, LayoutCandidate] = {}
         self._estimates: dict[tuple[tuple[int, ...], bytes], Estimate] = {}
         self._merges = True
         sites = anatomy.sites
@@ -63,7 +63,7 @@ class Candidates:
         wanted = (pair for pair in dict.fromkeys(pairs) if set(pair) <= set(heaviest) and pair.split != pair.beside)
         self._paired = list(itertools.islice(wanted, _MOST_PAIRS))
 
-    def on(self, devices: int, per_node: int | None, fixed: Mapping[str, int] | None) -> list[Candidate]:
+    def on(self, devices: int, per_node: int | None, fixed: Mapping[str, int] | None) -> list[LayoutCandidate]:
         """`fixed` is a mesh that must be kept."""
         if fixed:
             meshes = [tuple(Axis(name, length) for name, length in fixed.items())]
@@ -77,7 +77,7 @@ class Candidates:
         for axes in bests[:_REFINED]:
             for position in range(len(axes)):
                 axes = self._refine(axes, position, pairs=True)
-        plainest: dict[int, Candidate] = {}  # of those that split alike, and so share an estimate
+        plainest: dict[int, LayoutCandidate] = {}  # of those that shard alike, and so share an estimate
         for candidate in self._known.values():
             rival = plainest.get(id(candidate.estimate), candidate)
             plainest[id(candidate.estimate)] = min(rival, candidate, key=lambda each: each.cost(None))
@@ -123,7 +123,7 @@ class Candidates:
     def _cost(self, axes: Axes) -> float:
         return self._candidate(axes).cost(self._limit)
 
-    def _candidate(self, axes: Axes) -> Candidate:
+    def _candidate(self, axes: Axes) -> LayoutCandidate:
         if axes not in self._known:
             splits = self._anatomy.sites.split(axes)
             if self._merges and (merged := _merged(axes, splits)) is not None:
@@ -132,7 +132,7 @@ class Candidates:
             key = tuple(axis.length for axis in axes), splits.columns.astype(np.int8).tobytes()
             if key not in self._estimates:
                 self._estimates[key] = self._estimator(axes, splits)
-            self._known[axes] = Candidate(self._plainest(axes, splits), self._estimates[key])
+            self._known[axes] = LayoutCandidate(self._plainest(axes, splits), self._estimates[key])
         return self._known[axes]
 
     def _plainest(self, axes: Axes, splits: Splits) -> Axes:

@@ -1,12 +1,12 @@
-"""The classes of dimensions that must be split alike, and their names."""
+"""The classes of dimensions that must be sharded alike, and their names."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
-from pipeline.layouts.factors import Work
-from pipeline.layouts.graph import Operation, Schedule, Value
+from pipeline.layouts.factors import Lowering
+from pipeline.layouts.graph import FlatValue, Op, Schedule
 
-Dimension = tuple[Value | Operation, int]  # of an array, or a factor of an operation
+Dimension = tuple[FlatValue | Op, int]  # of an array, or a factor of an operation
 
 
 class _Sets:
@@ -49,7 +49,7 @@ class Classes:
         self.names: dict[int, str] = {}
         self._name(paths)
 
-    def _owners(self) -> list[Value | Operation]:
+    def _owners(self) -> list[FlatValue | Op]:
         return [*self._graph.values, *self._graph.operations]
 
     def _number(self, roots: dict[Dimension, Dimension]) -> dict[Dimension, int]:
@@ -57,7 +57,7 @@ class Classes:
         parts: dict[Dimension, set[Hashable]] = defaultdict(set)
         neighbours: dict[Dimension, set[Dimension]] = defaultdict(set)
         for operation in self._graph.operations:
-            if operation.rule.work is Work.PINNED:
+            if operation.rule.lowering is Lowering.CONSTRAINED:
                 met = [roots[dimension] for dimension in dimensions(operation)]
                 for factor, root in enumerate(met):
                     parts[root].add((operation.name, tuple(operation.rule.inputs), factor))
@@ -77,7 +77,7 @@ class Classes:
     def _reluctance(self) -> dict[Dimension, int]:
         """Where an array has a class twice, as a table of all pairs does, which of the two to leave whole.
 
-        Each is followed through the neighbours that also have it twice. The one that is summed over less is split.
+        Each is followed through the neighbours that also have it twice. The one that is summed over less is sharded.
         """
         doubled: set[Dimension] = set()
         for owner in self._owners():
@@ -114,13 +114,13 @@ class Classes:
                     self.names.setdefault(number, f"{label}:{axis}")
 
 
-def dimensions(owner: Value | Operation) -> list[Dimension]:
-    if isinstance(owner, Operation):
+def dimensions(owner: FlatValue | Op) -> list[Dimension]:
+    if isinstance(owner, Op):
         return [(owner, factor) for factor in range(len(owner.rule.factors))]
     return [(owner, axis) for axis, length in enumerate(owner.shape) if length > 1]
 
 
-def places(operation: Operation) -> Iterable[tuple[Value, int, int]]:
+def places(operation: Op) -> Iterable[tuple[FlatValue, int, int]]:
     """Each array and axis that the operation runs over, with the factor."""
     rule = operation.rule
     for value, letters in zip([*operation.operands, *operation.results], [*rule.operands, *rule.results], strict=True):

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.layouts.anatomy import Anatomy
-from pipeline.layouts.factors import Letters, Work
-from pipeline.layouts.graph import Operation, Schedule, Value
+from pipeline.layouts.factors import Letters, Lowering
+from pipeline.layouts.graph import FlatValue, Op, Schedule
 from pipeline.layouts.roles import reached
 from pipeline.layouts.sites import Axes, Integers, Splits
 from pipeline.layouts.speeds import EXCHANGE, GATHER, REDUCE, SCATTER, SHIFT, Speeds
@@ -126,7 +126,7 @@ class Estimator:
                 if value in varying and value.shape and (value, company, tuple(letters)) not in seen:
                     seen.add((value, company, tuple(letters)))
                     columns = tuple(enumerate(_columns(value, letters)))
-                    read = rule.work is Work.PINNED and operation.name != "gather"
+                    read = rule.lowering is Lowering.CONSTRAINED and operation.name != "gather"
                     add(_Move(of[value], of[operation], columns, (), value.bytes, read), operation.runs)
             kept = {factor for letters in rule.results for factor in letters}
             summed = tuple(factor for factor in range(len(rule.factors)) if factor not in kept)
@@ -141,7 +141,7 @@ class Estimator:
         return moves
 
     def _tabulate(self, moves: dict[_Move, float]) -> None:
-        # One column more than the sites have, which -1, for no split, then finds.
+        # One column more than the sites have, which -1, for no sharding, then finds.
         shape = len(moves), self._sites.width + 1
         self._mapped = np.full(shape, -2)  # the target's column; -1 if it has none; -2 if the array has no such
         self._in_target, self._summed = np.zeros(shape, bool), np.zeros(shape, bool)
@@ -171,18 +171,18 @@ class Estimator:
         return np.array([(*halo, runs) for halo, runs in halos.items()], float).reshape(-1, 5).T
 
 
-def _shortest(operation: Operation, factor: int) -> int:
+def _shortest(operation: Op, factor: int) -> int:
     """A slice sends no more than it takes."""
     pairs = zip(operation.results, operation.rule.results, strict=True)
     lengths = [value.shape[letters.index(factor)] for value, letters in pairs if factor in letters]
     return min(lengths, default=operation.rule.factors[factor].halo if operation.rule.flops else 1)
 
 
-def _columns(value: Value, letters: Letters) -> Sequence[int]:
+def _columns(value: FlatValue, letters: Letters) -> Sequence[int]:
     return [-1 if factor is None else factor for length, factor in zip(value.shape, letters, strict=True) if length > 1]
 
 
-def _held(graph: Schedule) -> dict[Value, tuple[int, int]]:
+def _held(graph: Schedule) -> dict[FlatValue, tuple[int, int]]:
     """The values that are written to memory, each with the first and the last operation during which it is there.
 
     The rest are fused into their users, and keep their own operands alive until then.
@@ -192,14 +192,14 @@ def _held(graph: Schedule) -> dict[Value, tuple[int, int]]:
     needed, held = set(graph.outputs), set(graph.inputs)
     held.update(value for _, results in graph.loops.values() for value in results)
     for operation in reversed(graph.operations):
-        work = operation.rule.work
+        lowering = operation.rule.lowering
         wanted = not needed.isdisjoint(operation.results)
-        if work is Work.VIEW or (work is Work.FUSED and not wanted):
+        if lowering is Lowering.VIEW or (lowering is Lowering.FUSED and not wanted):
             stays = operation.name == "carry" and operation.results[0] in held
             for value in () if stays else operation.operands:
                 dies[value] = max([dies[value], *(dies[result] for result in operation.results)])
         else:
             held.update(operation.results)
-        if work in (Work.PINNED, Work.LOCAL) or (work is Work.VIEW and wanted):
+        if lowering in (Lowering.CONSTRAINED, Lowering.LOCAL) or (lowering is Lowering.VIEW and wanted):
             needed.update(operation.operands)
     return {value: (value.born, max(value.born, dies[value])) for value in graph.values if value in held}

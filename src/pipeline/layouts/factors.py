@@ -9,17 +9,17 @@ Shape = tuple[int, ...]
 Letters = list[int | None]  # for each dimension of an array, its factor; None if it has none and must be whole
 
 
-class Work(enum.Enum):
+class Lowering(enum.Enum):
     VIEW = enum.auto()  # moves no data
     FUSED = enum.auto()  # becomes part of its neighbours' kernels
     KERNEL = enum.auto()  # writes its result to memory
-    PINNED = enum.auto()  # a kernel at which the compiler has a choice, and must be told
+    CONSTRAINED = enum.auto()  # a kernel at which the compiler has a choice, and must be told
     LOCAL = enum.auto()  # a kernel for which the compiler would gather, so that each device is given its own call
 
 
 @dataclass
 class Factor:
-    """One loop of an operation. Where it is split and no result has it, the devices hold partial results."""
+    """One loop of an operation. Where it is sharded and no result has it, the devices hold partial results."""
 
     length: int
     whole: bool = False
@@ -29,10 +29,10 @@ class Factor:
 
 
 @dataclass
-class Rule:
+class ShardingRule:
     inputs: Sequence[Shape]
     outputs: Sequence[Shape]
-    work: Work = Work.KERNEL
+    lowering: Lowering = Lowering.KERNEL
     flops: float = 0.0
     factors: list[Factor] = field(default_factory=list)
 

@@ -14,7 +14,7 @@ from pipeline.runtime.executable import Arguments
 Shardings = Any  # a pytree like the arguments
 
 
-class Jitted:
+class JittedLayout:
     """Arguments that lie elsewhere are moved first. It has `lower` and `trace`, as `jax.jit`'s result has."""
 
     def __init__(self, fn: Callable[..., Any], mesh: Mesh, options: Callable[[Arguments], dict[str, Any]]) -> None:

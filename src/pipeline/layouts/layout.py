@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from pipeline.failures import NotApplicableError
 from pipeline.frontends.statics import hide_in_models, revealed
 from pipeline.layouts.anatomy import Anatomy, Traces
-from pipeline.layouts.jitted import Jitted
+from pipeline.layouts.jitted import JittedLayout
 from pipeline.layouts.sites import Axes, Axis, Choice, Storage
 from pipeline.layouts.specs import Specs
 from pipeline.program.bodies import equations
@@ -28,12 +28,12 @@ _STORED = {"weights": "the weights", "optimizer": "the optimiser's state"}
 
 @dataclass(frozen=True)
 class Layout:
-    """A dimension is named `INPUT:AXIS`, and stands for all that must be split like it."""
+    """A dimension is named `INPUT:AXIS`, and stands for all that must be sharded like it."""
 
     mesh: Mapping[str, int]  # as MESH; the last axis joins neighbouring devices
-    # For each mesh axis, the dimensions that it splits: the first that an array has. "A beside B" is A where B is too.
+    # For each mesh axis, the dimensions that it shards: the first that an array has. "A beside B" is A where B is too.
     split: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    # Axes that also split the inputs with none of their dimensions: all, or those that only an update reads.
+    # Axes that also shard the inputs with none of their dimensions: all, or those that only an update reads.
     store: Mapping[str, Storage] = field(default_factory=dict)
     donate: tuple[int, ...] = ()
     # The mesh for which the function is written. Its constraints are set aside; its shard_maps need this to be `mesh`.
@@ -46,7 +46,7 @@ class Layout:
         for what in set(self.store.values()) - {"weights", "optimizer"}:
             raise ValueError(f"A layout stores 'weights' or 'optimizer', not {what!r}.")
 
-    def apply(self, fn: Callable[..., Any], devices: Sequence[jax.Device] | None = None) -> Jitted:
+    def apply(self, fn: Callable[..., Any], devices: Sequence[jax.Device] | None = None) -> JittedLayout:
         """`fn`, jitted in this layout for inputs of any size, on all devices or on those given."""
         mesh, traces = self.on(devices), Traces(fn)
 
@@ -64,7 +64,7 @@ class Layout:
                 "compiler_options": dict(anatomy.program.compiler_options),
             }
 
-        return Jitted(laid_out, mesh, options)
+        return JittedLayout(laid_out, mesh, options)
 
     def on(self, devices: Sequence[jax.Device] | None = None) -> Mesh:
         try:

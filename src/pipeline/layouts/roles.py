@@ -9,15 +9,15 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 import jax
 
 from pipeline.layouts.classes import Classes
-from pipeline.layouts.factors import Work
-from pipeline.layouts.graph import Schedule, Value
+from pipeline.layouts.factors import Lowering
+from pipeline.layouts.graph import FlatValue, Schedule
 from pipeline.program.program import Program
 from pipeline.program.roles import roles
 
 
-def reached(graph: Schedule, start: Iterable[Value], *, forward: bool) -> set[Value]:
+def reached(graph: Schedule, start: Iterable[FlatValue], *, forward: bool) -> set[FlatValue]:
     """The values that are computed from those, or that those are computed from, and themselves."""
-    following: dict[Value, list[Value]] = defaultdict(list)
+    following: dict[FlatValue, list[FlatValue]] = defaultdict(list)
     for operation in graph.operations:
         for value in operation.operands if forward else operation.results:
             following[value] += operation.results if forward else operation.operands
@@ -30,9 +30,14 @@ def reached(graph: Schedule, start: Iterable[Value], *, forward: bool) -> set[Va
     return seen
 
 
-def weights(graph: Schedule) -> set[Value]:
-    """What goes into the kernels and has not come out of one. An optimiser's moments do not go in."""
-    kernels = [operation for each in graph.kernels.values() for operation in each if operation.rule.work is Work.PINNED]
+def weights(graph: Schedule) -> set[FlatValue]:
+    """What goes into the kernels and has not come out of one. An optimizer's moments do not go in."""
+    kernels = [
+        operation
+        for each in graph.kernels.values()
+        for operation in each
+        if operation.rule.lowering is Lowering.CONSTRAINED
+    ]
     before = reached(graph, (value for kernel in kernels for value in kernel.operands), forward=False)
     return before - reached(graph, (value for kernel in kernels for value in kernel.results), forward=True)
 
@@ -46,7 +51,7 @@ def state(program: Program, graph: Schedule, classes: Classes) -> dict[int, int]
     donated = {n for n, leaf in enumerate(program.inputs) if leaf.donated}
     successors = roles(program).successors
 
-    def form(node: object, values: Sequence[Value]) -> Hashable:
+    def form(node: object, values: Sequence[FlatValue]) -> Hashable:
         return jax.tree.structure(node), *((values[n].shape, values[n].dtype) for n in jax.tree.leaves(node))
 
     def likeness(node: object, given: object) -> tuple[bool, int, int]:

@@ -1,20 +1,20 @@
 """What each primitive does with the dimensions of its arrays, in the manner of an einsum's letters.
 
-A rule only steers. The compiler gives the right result under any pins, so an unknown primitive is simply taken to need
-its arrays whole. `Work.LOCAL` is the exception: it promises that the split dimensions are independent.
+A rule only steers. The compiler gives the right result under any sharding constraints, so an unknown primitive is taken
+to need its arrays replicated. `Lowering.LOCAL` is the exception: it promises that sharded dimensions are independent.
 """
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from pipeline.layouts.factors import Rule, Shape, Work
+from pipeline.layouts.factors import Lowering, Shape, ShardingRule
 
 Params = Mapping[str, Any]
 
 
-def rule_for(name: str, inputs: Sequence[Shape], outputs: Sequence[Shape], params: Params) -> Rule:
-    rule = Rule(inputs, outputs)
+def rule_for(name: str, inputs: Sequence[Shape], outputs: Sequence[Shape], params: Params) -> ShardingRule:
+    rule = ShardingRule(inputs, outputs)
     if name in _RULES:
         _RULES[name](rule, params)
     elif name.startswith("scatter"):
@@ -28,13 +28,13 @@ def rule_for(name: str, inputs: Sequence[Shape], outputs: Sequence[Shape], param
     elif name.startswith(("reduce_", "arg")) and "axes" in params:
         _reduction(rule, params["axes"])
     elif name in _MATRIX_ROUTINES:
-        _matrices(rule, Work.LOCAL)
+        _matrices(rule, Lowering.LOCAL)
     elif _is_elementwise(rule, params):
-        _along(rule, [], Work.VIEW if name in _IDENTITIES else Work.FUSED)
+        _along(rule, [], Lowering.VIEW if name in _IDENTITIES else Lowering.FUSED)
     return rule
 
 
-def _is_elementwise(rule: Rule, params: Params) -> bool:
+def _is_elementwise(rule: ShardingRule, params: Params) -> bool:
     if len(set(rule.outputs)) != 1 or any(word in key for key in params for word in _NOT_ELEMENTWISE):
         return False
     result = rule.outputs[0]
@@ -44,62 +44,62 @@ def _is_elementwise(rule: Rule, params: Params) -> bool:
     )
 
 
-def _along(rule: Rule, whole: Sequence[int], work: Work = Work.KERNEL) -> None:
-    rule.work = work
+def _along(rule: ShardingRule, whole: Sequence[int], lowering: Lowering = Lowering.KERNEL) -> None:
+    rule.lowering = lowering
     for dimension in range(len(rule.outputs[0])):
         rule.through(dimension, whole=dimension in whole)
 
 
-def _shifted(rule: Rule, halo: Callable[[int], int], work: Work = Work.FUSED) -> None:
-    rule.work = work
+def _shifted(rule: ShardingRule, halo: Callable[[int], int], lowering: Lowering = Lowering.FUSED) -> None:
+    rule.lowering = lowering
     for dimension in range(len(rule.outputs[0])):
         rule.through(dimension, halo=halo(dimension))
 
 
-def _resized(rule: Rule, _: Params) -> None:
+def _resized(rule: ShardingRule, _: Params) -> None:
     """Slices, pads and joins: the boundaries between devices move by about what is added or taken away."""
     before, after = ([shape for shape in shapes if shape] for shapes in (rule.inputs, rule.outputs))
     _shifted(rule, lambda d: abs(max(shape[d] for shape in before) - max(shape[d] for shape in after)))
 
 
-def _windowed(rule: Rule, params: Params) -> None:
-    _shifted(rule, lambda d: max(0, params["window_dimensions"][d] - params["window_strides"][d]), Work.KERNEL)
+def _windowed(rule: ShardingRule, params: Params) -> None:
+    _shifted(rule, lambda d: max(0, params["window_dimensions"][d] - params["window_strides"][d]), Lowering.KERNEL)
 
 
-def _dynamic(rule: Rule, _: Params) -> None:
+def _dynamic(rule: ShardingRule, _: Params) -> None:
     arrays = [shape for shape in (*rule.inputs, *rule.outputs) if shape]
-    _along(rule, [d for d, lengths in enumerate(zip(*arrays, strict=False)) if len(set(lengths)) > 1], Work.FUSED)
+    _along(rule, [d for d, lengths in enumerate(zip(*arrays, strict=False)) if len(set(lengths)) > 1], Lowering.FUSED)
 
 
-def _moved(rule: Rule, sources: Mapping[int, int], work: Work) -> None:
+def _moved(rule: ShardingRule, sources: Mapping[int, int], lowering: Lowering) -> None:
     """`sources` gives the operand's dimension for some of the result's. The others are new."""
-    rule.work = work
+    rule.lowering = lowering
     for dimension in range(len(rule.outputs[0])):
         arrays = range(len(rule.inputs)) if dimension in sources else ()
         rule.join([(a, sources[dimension]) for a in arrays if rule.inputs[a]], [(0, dimension)])
 
 
-def _broadcast(rule: Rule, params: Params) -> None:
-    work = Work.VIEW if math.prod(rule.inputs[0]) == math.prod(rule.outputs[0]) else Work.FUSED
-    _moved(rule, {to: at for at, to in enumerate(params["broadcast_dimensions"])}, work)
+def _broadcast(rule: ShardingRule, params: Params) -> None:
+    lowering = Lowering.VIEW if math.prod(rule.inputs[0]) == math.prod(rule.outputs[0]) else Lowering.FUSED
+    _moved(rule, {to: at for at, to in enumerate(params["broadcast_dimensions"])}, lowering)
 
 
-def _stack(rule: Rule, params: Params) -> None:
-    _moved(rule, {to: at for at, to in enumerate(_others(rule.outputs[0], [params["axis"]]))}, Work.FUSED)
+def _stack(rule: ShardingRule, params: Params) -> None:
+    _moved(rule, {to: at for at, to in enumerate(_others(rule.outputs[0], [params["axis"]]))}, Lowering.FUSED)
 
 
-def _unstack(rule: Rule, params: Params) -> None:
+def _unstack(rule: ShardingRule, params: Params) -> None:
     _reduction(rule, [params["axis"]])
-    rule.work = Work.FUSED
+    rule.lowering = Lowering.FUSED
 
 
-def _leading(rule: Rule, _: Params) -> None:
-    _moved(rule, {d: d for d in range(max(map(len, rule.inputs), default=0))}, Work.FUSED)
+def _leading(rule: ShardingRule, _: Params) -> None:
+    _moved(rule, {d: d for d in range(max(map(len, rule.inputs), default=0))}, Lowering.FUSED)
 
 
-def _reshape(rule: Rule, params: Params) -> None:
-    """Of dimensions that are merged or parted, the slowest carries the split."""
-    rule.work = Work.VIEW
+def _reshape(rule: ShardingRule, params: Params) -> None:
+    """Of dimensions that are merged or parted, the slowest carries the sharding."""
+    rule.lowering = Lowering.VIEW
     before, after = rule.inputs[0], rule.outputs[0]
     starts = {math.prod(before[:d]): d for d, length in enumerate(before) if length > 1}
     for dimension, length in enumerate(after):
@@ -109,24 +109,24 @@ def _reshape(rule: Rule, params: Params) -> None:
             rule.join([(0, source)], [(0, dimension)], length=math.gcd(before[source], length), even=even)
 
 
-def _reduction(rule: Rule, axes: Sequence[int]) -> None:
+def _reduction(rule: ShardingRule, axes: Sequence[int]) -> None:
     kept = _others(rule.inputs[0], axes)
     for dimension in range(len(rule.inputs[0])):
         results = [(a, kept.index(dimension)) for a in range(len(rule.outputs))] if dimension in kept else []
         rule.join([(a, dimension) for a, shape in enumerate(rule.inputs) if shape], results)
 
 
-def _dot(rule: Rule, params: Params) -> None:
+def _dot(rule: ShardingRule, params: Params) -> None:
     summed, batch = params["dimension_numbers"]
     free = [[(side, d)] for side in (0, 1) for d in _others(rule.inputs[side], [*summed[side], *batch[side]])]
     for at, operands in enumerate([*([(0, left), (1, right)] for left, right in zip(*batch, strict=True)), *free]):
         rule.join(operands, [(0, at)])
     for left, right in zip(*summed, strict=True):
         rule.join([(0, left), (1, right)], [])
-    rule.work, rule.flops = Work.PINNED, 2.0 * math.prod(factor.length for factor in rule.factors)
+    rule.lowering, rule.flops = Lowering.CONSTRAINED, 2.0 * math.prod(factor.length for factor in rule.factors)
 
 
-def _convolution(rule: Rule, params: Params) -> None:
+def _convolution(rule: ShardingRule, params: Params) -> None:
     (batch, channels, *image), (filters, depth, *window), (out_batch, out_channels, *out) = params["dimension_numbers"]
     kernel, result = rule.inputs[1], rule.outputs[0]
     features, batches = params["feature_group_count"], params["batch_group_count"]
@@ -145,11 +145,11 @@ def _convolution(rule: Rule, params: Params) -> None:
         else:
             length = min(result[to], rule.inputs[0][at])
             rule.join([(0, at)], [(0, to)], halo=(kernel[by] - 1) * dilation, length=length)
-    rule.work = Work.PINNED
+    rule.lowering = Lowering.CONSTRAINED
     rule.flops = 2.0 * math.prod(result) * math.prod(kernel) / kernel[filters] / math.prod(params["lhs_dilation"])
 
 
-def _gather(rule: Rule, params: Params) -> None:
+def _gather(rule: ShardingRule, params: Params) -> None:
     numbers, table = params["dimension_numbers"], rule.inputs[0]
     paired = dict(zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True))
     for at, to in enumerate(_others(rule.outputs[0], numbers.offset_dims)):
@@ -160,10 +160,10 @@ def _gather(rule: Rule, params: Params) -> None:
             rule.join([(0, at)], [(0, to)])
     for at in numbers.collapsed_slice_dims:  # each device looks up what it has, and the results are added
         rule.join([(0, at)], [])
-    rule.work = Work.PINNED
+    rule.lowering = Lowering.CONSTRAINED
 
 
-def _scatter(rule: Rule, params: Params, *, combines: bool) -> None:
+def _scatter(rule: ShardingRule, params: Params, *, combines: bool) -> None:
     numbers, (table, _, updates) = params["dimension_numbers"], rule.inputs
     paired = dict(zip(numbers.scatter_indices_batching_dims, numbers.operand_batching_dims, strict=True))
     for at, to in enumerate(_others(updates, numbers.update_window_dims)):
@@ -176,11 +176,11 @@ def _scatter(rule: Rule, params: Params, *, combines: bool) -> None:
         rule.join([(0, at), (2, to)], [(0, at)], whole=table[at] != updates[to])
     for at in numbers.inserted_window_dims:
         rule.join([(0, at)], [(0, at)])
-    rule.work = Work.PINNED
+    rule.lowering = Lowering.CONSTRAINED
 
 
-def _fused_attention(rule: Rule, params: Params) -> None:
-    """cuDNN's primitives, forward and backward. Only their batch and heads may be split."""
+def _fused_attention(rule: ShardingRule, params: Params) -> None:
+    """cuDNN's primitives, forward and backward. Only their batch and heads may be sharded."""
     heads, rows = (2, 1) if params.get("layout", 0) == 0 else (1, 2)
     query, key = rule.inputs[:2]
 
@@ -195,21 +195,24 @@ def _fused_attention(rule: Rule, params: Params) -> None:
     ]
     for at_rank, traits in factors:
         rule.join(having(rule.inputs, at_rank, 3), having(rule.outputs, at_rank, 3), **traits)
-    rule.work, rule.flops = Work.PINNED, (4.0 if len(rule.outputs) < 3 else 10.0) * math.prod(query) * key[rows]
+    rule.lowering, rule.flops = (
+        Lowering.CONSTRAINED,
+        (4.0 if len(rule.outputs) < 3 else 10.0) * math.prod(query) * key[rows],
+    )
 
 
-def _matrices(rule: Rule, work: Work) -> None:
+def _matrices(rule: ShardingRule, lowering: Lowering) -> None:
     arrays = [shape for shape in (*rule.inputs, *rule.outputs) if shape]
     for dimension in range(max(map(len, arrays), default=0) - 2):
         if len({shape[dimension : dimension + 1] for shape in arrays}) == 1:
             rule.through(dimension, even=True)
-    rule.work, rule.flops = work, max((float(math.prod(shape) * shape[-1]) for shape in arrays), default=0.0)
+    rule.lowering, rule.flops = lowering, max((float(math.prod(shape) * shape[-1]) for shape in arrays), default=0.0)
 
 
-def _top(rule: Rule, params: Params) -> None:
+def _top(rule: ShardingRule, params: Params) -> None:
     for dimension in _others(rule.inputs[0], [params.get("axis", -1) % len(rule.inputs[0])]):
         rule.through(dimension, even=True)
-    rule.work = Work.LOCAL
+    rule.lowering = Lowering.LOCAL
 
 
 def _others(shape: Shape, dimensions: Sequence[int]) -> list[int]:
@@ -219,7 +222,7 @@ def _others(shape: Shape, dimensions: Sequence[int]) -> list[int]:
 _IDENTITIES = {"name", "copy", "copy_p", "stop_gradient", "sharding_constraint", "reshard", "device_put", "pvary"}
 _NOT_ELEMENTWISE = ("axis", "axes", "dimension", "jaxpr", "callback", "call", "target")
 _MATRIX_ROUTINES = {"cholesky", "triangular_solve", "lu", "eigh", "qr", "geqrf", "householder_product", "svd"}
-_RULES: dict[str, Callable[[Rule, Params], None]] = {
+_RULES: dict[str, Callable[[ShardingRule, Params], None]] = {
     "dot_general": _dot,
     "conv_general_dilated": _convolution,
     "gather": _gather,
@@ -227,11 +230,11 @@ _RULES: dict[str, Callable[[Rule, Params], None]] = {
     "stack": _stack,
     "unstack": _unstack,
     "top_k": _top,
-    "transpose": lambda rule, params: _moved(rule, dict(enumerate(params["permutation"])), Work.VIEW),
+    "transpose": lambda rule, params: _moved(rule, dict(enumerate(params["permutation"])), Lowering.VIEW),
     "reduce": lambda rule, params: _reduction(rule, params["dimensions"]),
     "sort": lambda rule, params: _along(rule, [params["dimension"]]),
     "rev": lambda rule, params: _shifted(rule, lambda d: rule.outputs[0][d] * (d in params["dimensions"])),
-    "custom_linear_solve": lambda rule, _: _matrices(rule, Work.KERNEL),
+    "custom_linear_solve": lambda rule, _: _matrices(rule, Lowering.KERNEL),
     **dict.fromkeys(("reshape", "squeeze"), _reshape),
     **dict.fromkeys(("slice", "pad", "concatenate", "split", "tile"), _resized),
     **dict.fromkeys(("dynamic_slice", "dynamic_update_slice"), _dynamic),

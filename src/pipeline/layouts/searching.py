@@ -9,12 +9,12 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
 from pipeline.failures import NotApplicableError
-from pipeline.layouts.candidates import Candidate, Candidates
+from pipeline.layouts.candidates import Candidates, LayoutCandidate
 from pipeline.layouts.estimate import Estimator
 from pipeline.layouts.layout import Layout, named, sentence
+from pipeline.layouts.planner import Planned, Planner
 from pipeline.layouts.shortlist import Shortlist
 from pipeline.layouts.speeds import Speeds, sending_s
-from pipeline.layouts.trials import Planned, Trials
 from pipeline.program.meshes import build_mesh
 from pipeline.program.offline import kernels_shared
 from pipeline.results.axes import Axes
@@ -66,7 +66,7 @@ class Search:
 
     def __init__(
         self,
-        trials: Trials,
+        planner: Planner,
         keep: int,
         budget_s: float | None = None,
         *,
@@ -74,14 +74,14 @@ class Search:
         compiling: Callable[[list[str]], None] = lambda sentences: None,
         avoid: Collection[str] = (),
     ) -> None:
-        self._trials, self._keep, self._tell, self._compiling, self._avoid = trials, keep, tell, compiling, avoid
+        self._planner, self._keep, self._tell, self._compiling, self._avoid = planner, keep, tell, compiling, avoid
         self._start, self._budget_s = time.monotonic(), math.inf if budget_s is None else budget_s
-        self._limit, target = trials.context.site.limit_bytes, trials.context.site.target
+        self._limit, target = planner.context.site.limit_bytes, planner.context.site.target
         assert target is not None
-        point = trials.point
+        point = planner.point
         self._per_node = point.devices // point.nodes if point.nodes > 1 else target.gpus_per_node
         self._predicts = target.predicts
-        self._estimator = Estimator(trials.anatomy, Speeds(target, self._per_node))
+        self._estimator = Estimator(planner.anatomy, Speeds(target, self._per_node))
         self._tried: list[Found] = []
         self._notes: list[str] = []
         self._divides = True
@@ -96,16 +96,16 @@ class Search:
 
     @property
     def notes(self) -> list[str]:
-        devices, best = self._trials.point.devices, self.best
+        devices, best = self._planner.point.devices, self.best
         notes = []
         if best and best[0].record["status"] == "planned" and devices > 1:
-            unsplit = not best[0].layout.split and not best[0].layout.store
-            if unsplit and self._trials.anatomy.graph.manual_mesh:
-                notes.append("Its shard_map stays as it is, and no split of the rest improves on that.")
+            replicated = not best[0].layout.split and not best[0].layout.store
+            if replicated and self._planner.anatomy.graph.manual_mesh:
+                notes.append("Its shard_map stays as it is, and no sharding of the rest improves on that.")
             elif not self._divides:
-                notes.append(f"Nothing in it divides over {devices} devices or a part of them, so nothing is split.")
-            elif unsplit and not self._notes:
-                notes.append("No split improves it: at this size it is fastest whole, as on one device.")
+                notes.append(f"Nothing in it divides over {devices} devices or a part of them, so all is replicated.")
+            elif replicated and not self._notes:
+                notes.append("No sharding improves it: at this size it is fastest replicated, as on one device.")
         if best and fits(best[0].record) is False:
             need, limit = format_bytes(best[0].need), format_bytes(self._limit or 0)
             notes.append(f"No layout that was found fits. The nearest needs {need} of {limit}{_filling(best[0])}.")
@@ -118,7 +118,9 @@ class Search:
         pool = ThreadPoolExecutor(AT_ONCE, "search")
         try:
             with contextlib.ExitStack() as stack:
-                stack.enter_context(self._trials.for_target())  # throughout, as the threads' own patches of JAX overlap
+                stack.enter_context(
+                    self._planner.for_target()
+                )  # throughout, as the threads' own patches of JAX overlap
                 for _ in range(AT_ONCE):
                     stack.enter_context(kernels_shared())
                     self._lanes.append(contextvars.copy_context())
@@ -131,7 +133,7 @@ class Search:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def _compile_shortlist(self, pool: ThreadPoolExecutor) -> None:
-        anatomy, devices = self._trials.anatomy, self._trials.point.devices
+        anatomy, devices = self._planner.anatomy, self._planner.point.devices
         candidates = self._candidates(devices)
         self._divides = any(axis.choices or axis.stores for candidate in candidates for axis in candidate.axes)
         classes = counted(anatomy.classes.count, "class")
@@ -139,7 +141,7 @@ class Search:
         shortlist = Shortlist(candidates, anatomy, self._estimator, self._limit)
         spare = min(max(_OPERATIONS_TO_SPARE // (len(anatomy.graph.operations) + 1), _FEWEST_SPARE), _MOST_SPARE)
         while self._wants_more(self._keep + spare * self._predicts):  # else a compile tells little of the time
-            chosen: list[Candidate] = []
+            chosen: list[LayoutCandidate] = []
             while len(chosen) < AT_ONCE and (candidate := shortlist.take()):
                 chosen += [candidate] if self._described(candidate)[1] not in self._avoid else []
             if not chosen:
@@ -158,12 +160,12 @@ class Search:
 
     def _find_fewest_devices(self, pool: ThreadPoolExecutor, miss: Found) -> None:
         """By doubling. A count is named only once a layout has been compiled for it and fits."""
-        asked, limit, least = self._trials.point.devices, self._limit or 0, math.inf
+        asked, limit, least = self._planner.point.devices, self._limit or 0, math.inf
         for devices in _doublings(2 * asked):
             if miss.need * asked / devices > _HOPELESS * limit:  # even if all of it divided
                 continue
             try:
-                self._trials.devices_for(devices)
+                self._planner.devices_for(devices)
                 candidates = self._candidates(devices)
             except (ValueError, NotApplicableError):
                 break
@@ -182,18 +184,18 @@ class Search:
                 return
         self._notes.append("No larger count that could be tried fits either.")
 
-    def _candidates(self, devices: int) -> list[Candidate]:
-        trials = self._trials
+    def _candidates(self, devices: int) -> list[LayoutCandidate]:
+        planner = self._planner
         until = time.monotonic() + _ESTIMATING_SHARE * self._left_s
-        finder = Candidates(trials.anatomy, self._estimator, self._limit, lambda: time.monotonic() > until)
-        kept = trials.blank.own_mesh == trials.blank.mesh
-        fixed = dict(build_mesh(trials.blank.mesh, trials.devices_for(devices)).shape) if kept else None
+        finder = Candidates(planner.anatomy, self._estimator, self._limit, lambda: time.monotonic() > until)
+        kept = planner.blank.own_mesh == planner.blank.mesh
+        fixed = dict(build_mesh(planner.blank.mesh, planner.devices_for(devices)).shape) if kept else None
         candidates = finder.on(devices, self._per_node, fixed)
         if time.monotonic() > until:
             self._notes.append(_OUT_OF_TIME)
         return candidates
 
-    def _round(self, pool: ThreadPoolExecutor, chosen: list[Candidate], devices: int) -> list[Future[Found]]:
+    def _round(self, pool: ThreadPoolExecutor, chosen: list[LayoutCandidate], devices: int) -> list[Future[Found]]:
         if self._tried and self._left_s <= 0:
             raise TimeoutError
         self._compiling([self._described(candidate)[1] for candidate in chosen])
@@ -205,17 +207,17 @@ class Search:
         wait([future], max(0, self._left_s) if self._tried and self._left_s < math.inf else None)
         return future.result(timeout=0)
 
-    def _compiled(self, candidate: Candidate, devices: int) -> Found:
+    def _compiled(self, candidate: LayoutCandidate, devices: int) -> Found:
         layout, words = self._described(candidate)
-        planned = self._trials.plan(layout, devices)
+        planned = self._planner.plan(layout, devices)
         if predicted := planned.record["predicted"]:
             return Found(layout, words, planned, predicted["time_s"])
         sends = [(each["sent_bytes"] or 0, each["executions"] or 1) for each in planned.record["collectives"] or []]
         sending = sum(sending_s(size * count, count) for size, count in sends)
         return Found(layout, words, planned, (candidate.estimate.compute_s + sending) * candidate.wordiness)
 
-    def _described(self, candidate: Candidate) -> tuple[Layout, str]:
-        layout = named(candidate.axes, self._trials.anatomy, self._trials.blank)
+    def _described(self, candidate: LayoutCandidate) -> tuple[Layout, str]:
+        layout = named(candidate.axes, self._planner.anatomy, self._planner.blank)
         return layout, sentence(layout, {axis.name: axis.length for axis in candidate.axes})
 
     @property

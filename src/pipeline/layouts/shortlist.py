@@ -5,26 +5,28 @@ from numpy.typing import NDArray
 
 from pipeline.analysis.selection import grouped
 from pipeline.layouts.anatomy import Anatomy
-from pipeline.layouts.candidates import Candidate
+from pipeline.layouts.candidates import LayoutCandidate
 from pipeline.layouts.estimate import Estimator
 
 _LONGEST = 300  # for each number of axes
-_PRICE_OF_LIKENESS = 0.15  # of a twin of one that was tried; it falls off with the distance
+_PRICE_OF_LIKENESS = 0.15  # of the like of one that was tried; it falls off with the distance
 _PRICE_OF_HASTE = 1.3
 _LEAST_DISTANCE = 1e-6
 
 
 class Shortlist:
-    def __init__(self, candidates: list[Candidate], anatomy: Anatomy, estimator: Estimator, limit: int | None) -> None:
+    def __init__(
+        self, candidates: list[LayoutCandidate], anatomy: Anatomy, estimator: Estimator, limit: int | None
+    ) -> None:
         self._anatomy, self._estimator, self._limit = anatomy, estimator, limit
         ranked = sorted(candidates, key=lambda candidate: candidate.cost(limit))
         by_axes = grouped(ranked, lambda candidate: len(candidate.axes)).values()
         self._candidates = [candidate for alike in by_axes for candidate in alike[:_LONGEST]]
         self._traits = np.array([self._traits_of(candidate) for candidate in self._candidates])
-        self._distances: dict[Candidate, NDArray[np.float64]] = {}  # from each that was taken, to all
-        self._errors: dict[Candidate, tuple[float, float]] = {}  # of time and memory, as logarithms
+        self._distances: dict[LayoutCandidate, NDArray[np.float64]] = {}  # from each that was taken, to all
+        self._errors: dict[LayoutCandidate, tuple[float, float]] = {}  # of time and memory, as logarithms
 
-    def take(self) -> Candidate | None:
+    def take(self) -> LayoutCandidate | None:
         nearest = np.min([*self._distances.values(), np.full(len(self._candidates), np.inf)], axis=0)
         factors = np.ones((len(self._candidates), 2))
         if self._errors:  # of the nearer ones most
@@ -44,12 +46,12 @@ class Shortlist:
         self._distances[self._candidates[best]] = np.abs(self._traits - self._traits[best]).sum(axis=1)
         return self._candidates[best]
 
-    def learn(self, candidate: Candidate, time_s: float, memory_bytes: float) -> None:
+    def learn(self, candidate: LayoutCandidate, time_s: float, memory_bytes: float) -> None:
         estimate = candidate.estimate
         if min(time_s, memory_bytes, estimate.time_s, estimate.memory_bytes) > 0:
             self._errors[candidate] = np.log(time_s / estimate.time_s), np.log(memory_bytes / estimate.memory_bytes)
 
-    def _traits_of(self, candidate: Candidate) -> NDArray[np.float64]:
+    def _traits_of(self, candidate: LayoutCandidate) -> NDArray[np.float64]:
         """How many times over each class halves the work, on average, and how many times the inputs are halved."""
         sites, seconds = self._anatomy.sites, self._estimator.seconds
         halvings = np.log2(sites.split(candidate.axes).ways)

@@ -1,6 +1,6 @@
-"""From a layout to the split of every array and operation. This is the one mechanism behind all kinds of parallelism.
+"""From a layout to the sharding of every array and operation. One mechanism gives all kinds of parallelism.
 
-Each mesh axis has a list of classes, and splits the first of them that an array or an operation has. Arrays and
+Each mesh axis has a list of classes, and shards the first of them that an array or an operation has. Arrays and
 operations that are alike for that purpose share a site, a row of the tables here, so that thousands of layouts can be
 tried in a second.
 """
@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.layouts.classes import Classes, dimensions
-from pipeline.layouts.factors import Factor, Work
-from pipeline.layouts.graph import Operation, Schedule, Value
+from pipeline.layouts.factors import Factor, Lowering
+from pipeline.layouts.graph import FlatValue, Op, Schedule
 from pipeline.layouts.roles import weights
 
 Integers = NDArray[np.int64]
@@ -35,7 +35,7 @@ class Axis(NamedTuple):
     name: str
     length: int
     choices: tuple[Choice, ...] = ()
-    stores: Storage | None = None  # of the inputs that have none of the choices, which to split all the same
+    stores: Storage | None = None  # of the inputs that have none of the choices, which to shard all the same
 
 
 Axes = tuple[Axis, ...]
@@ -43,9 +43,9 @@ Axes = tuple[Axis, ...]
 
 @dataclass(frozen=True)
 class Splits:
-    columns: Integers  # [axis, site]: the column that the axis splits, or -1
+    columns: Integers  # [axis, site]: the column that the axis shardeds, or -1
     ways: Integers  # [site, column]
-    turns: Integers  # [axis, site]: of axes that split one dimension, the one with the lower turn is the slower
+    turns: Integers  # [axis, site]: of axes that shard one dimension, the one with the lower turn is the slower
 
 
 class _Column(NamedTuple):
@@ -54,7 +54,7 @@ class _Column(NamedTuple):
     whole: bool = True
     even: bool = True
     reluctance: int = 0
-    storing: int = _NEVER  # the lowest is split for storage
+    storing: int = _NEVER  # the lowest is sharded for storage
 
 
 class Sites:
@@ -67,11 +67,11 @@ class Sites:
         self._manual: dict[str, dict[int, int]] = defaultdict(dict)
         read, inputs = weights(graph), set(graph.inputs)
         rows: dict[Any, int] = {}
-        self.of: dict[Value | Operation, int] = {}
-        owner: Value | Operation
+        self.of: dict[FlatValue | Op, int] = {}
+        owner: FlatValue | Op
         for owner in (*graph.values, *graph.operations):  # type: ignore[assignment]
-            is_weight = owner in read if isinstance(owner, Value) else bool(read.intersection(owner.results))
-            manual = owner if isinstance(owner, Operation) and owner.name == "shard_map" else None
+            is_weight = owner in read if isinstance(owner, FlatValue) else bool(read.intersection(owner.results))
+            manual = owner if isinstance(owner, Op) and owner.name == "shard_map" else None
             self.of[owner] = rows.setdefault((self._row(owner, owner in inputs), is_weight, manual), len(rows))
             for column, factor in enumerate(manual.rule.factors if manual else ()):
                 for name in factor.axes:
@@ -128,11 +128,11 @@ class Sites:
             self._ranks[choices] = ranks
         return self._ranks[choices]
 
-    def _numbers(self, owner: Value | Operation) -> list[int]:
+    def _numbers(self, owner: FlatValue | Op) -> list[int]:
         return [self._classes.of[dimension] for dimension in dimensions(owner)]
 
-    def _row(self, owner: Value | Operation, is_input: bool) -> tuple[_Column, ...]:
-        if isinstance(owner, Operation):
+    def _row(self, owner: FlatValue | Op, is_input: bool) -> tuple[_Column, ...]:
+        if isinstance(owner, Op):
             factors = owner.rule.factors
         else:
             factors = [Factor(length, even=is_input) for length in owner.shape if length > 1]
@@ -164,8 +164,10 @@ def _storing_order(graph: Schedule, classes: Classes) -> dict[int, int]:
 
 
 def _firm_lengths(graph: Schedule, classes: Classes) -> Integers:
-    """Each class's lengths in the arrays that are pinned, padded with 1. The compiler splits others after those."""
-    kernels = [operation for operation in graph.operations if operation.rule.work in (Work.PINNED, Work.LOCAL)]
+    """Each class's lengths in the arrays that have constraints, padded with 1. The compiler shards others alike."""
+    kernels = [
+        operation for operation in graph.operations if operation.rule.lowering in (Lowering.CONSTRAINED, Lowering.LOCAL)
+    ]
     lengths: list[set[int]] = [{1} for _ in range(classes.count + 1)]
     for value in (*graph.inputs, *graph.outputs, *(v for each in kernels for v in (*each.operands, *each.results))):
         for _, axis in dimensions(value):

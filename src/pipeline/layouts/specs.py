@@ -6,8 +6,8 @@ from jax.sharding import AbstractMesh, PartitionSpec
 
 from pipeline.layouts.anatomy import Anatomy
 from pipeline.layouts.classes import dimensions
-from pipeline.layouts.factors import Work
-from pipeline.layouts.graph import Operation, Value
+from pipeline.layouts.factors import Lowering
+from pipeline.layouts.graph import FlatValue, Op
 from pipeline.layouts.sites import Axes
 from pipeline.program.constrain import Constraint, PerDevice, constrain
 from pipeline.program.program import Program
@@ -34,31 +34,31 @@ class Specs:
         around = Constraint(self.of_inputs, self._of_values(anatomy.destinations))
         return constrain(anatomy.program, mesh, around, inside)
 
-    def _of_kernel(self, stages: Sequence[Operation]) -> Constraint | PerDevice:
+    def _of_kernel(self, stages: Sequence[Op]) -> Constraint | PerDevice:
         kernel, results = stages[0], self._of_values(stages[-1].results, loosely=True)
-        if kernel.rule.work is Work.LOCAL:
+        if kernel.rule.lowering is Lowering.LOCAL:
             return PerDevice([Constraint(self._of_operands(each), self._of_results(each)) for each in stages], results)
         lying = enumerate(zip(kernel.operands, self._of_values(kernel.operands, loosely=True), strict=True))
         stored = {n: spec for n, (value, spec) in lying if self._sites.is_stored[self._sites.of[value]]}
         return Constraint(self._of_operands(kernel, loosely=True), results, stored)
 
-    def _of_values(self, values: Sequence[Value], *, loosely: bool = False) -> list[PartitionSpec]:
+    def _of_values(self, values: Sequence[FlatValue], *, loosely: bool = False) -> list[PartitionSpec]:
         specs = []
         for value in values:
             columns = {axis: column for column, (_, axis) in enumerate(dimensions(value))}
             specs.append(self._spec(value, value, list(map(columns.get, range(len(value.shape)))), loosely))
         return specs
 
-    def _of_operands(self, operation: Operation, *, loosely: bool = False) -> list[PartitionSpec]:
+    def _of_operands(self, operation: Op, *, loosely: bool = False) -> list[PartitionSpec]:
         pairs = zip(operation.operands, operation.rule.operands, strict=True)
         return [self._spec(operation, value, letters, loosely) for value, letters in pairs]
 
-    def _of_results(self, operation: Operation) -> list[PartitionSpec]:
+    def _of_results(self, operation: Op) -> list[PartitionSpec]:
         pairs = zip(operation.results, operation.rule.results, strict=True)
         return [self._spec(operation, value, letters, False) for value, letters in pairs]
 
     def _spec(
-        self, owner: Value | Operation, value: Value, columns: Sequence[int | None], loosely: bool
+        self, owner: FlatValue | Op, value: FlatValue, columns: Sequence[int | None], loosely: bool
     ) -> PartitionSpec:
         site, splits = self._sites.of[owner], self._splits
         order = sorted(range(len(self._axes)), key=lambda position: splits.turns[position, site])

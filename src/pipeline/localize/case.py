@@ -8,9 +8,9 @@ import numpy as np
 
 from pipeline.localize.forms import is_inexact, largest
 from pipeline.localize.gathering import Held
-from pipeline.localize.grid import distinct
 from pipeline.localize.limits import Limits
-from pipeline.localize.rehearsal import Rehearsal, Rewrite, Value
+from pipeline.localize.mesh import distinct
+from pipeline.localize.simulator import MeshSimulator, MeshValue, Rewrite
 from pipeline.localize.steps import Body, Step
 from pipeline.numerics import tolerance
 from pipeline.program.dtypes import epsilon
@@ -18,7 +18,7 @@ from pipeline.runtime.outputs import Array
 
 
 @dataclass(frozen=True)
-class Result:
+class CheckedOutput:
     """One output, as the devices gave it and as it should be."""
 
     path: str
@@ -32,7 +32,7 @@ class Result:
         """The largest beyond its tolerance."""
         if self.is_misshapen:
             return np.inf
-        errors = ((tolerance.distance(block, self.expected[region]), region) for _, region, block in self.held)
+        errors = ((tolerance.distance(shard, self.expected[region]), region) for _, region, shard in self.held)
         return max(float(np.max(error, initial=0, where=error > self.allowed[region])) for error, region in errors)
 
     def accepts(self, whole: Array) -> bool:
@@ -50,7 +50,7 @@ class Result:
 class Case:
     devices: int
     inputs: Sequence[Array]
-    results: list[Result]
+    results: list[CheckedOutput]
     replicas_differ: bool
     limits: Limits
     # Each is traced when it is first asked for.
@@ -58,14 +58,14 @@ class Case:
     single: Callable[[], Body | None]  # the same function on a mesh of one device
     references: Sequence[Callable[[], Body | None]]
 
-    def rehearsal(self, rewrites: Mapping[Step, Rewrite] = {}) -> Rehearsal:
-        return Rehearsal(self.sharded(), self.inputs, self.devices, self.limits, rewrites)
+    def simulator(self, rewrites: Mapping[Step, Rewrite] = {}) -> MeshSimulator:
+        return MeshSimulator(self.sharded(), self.inputs, self.devices, self.limits, rewrites)
 
-    def on_one_device(self, body: Body, rewrites: Mapping[Step, Rewrite] = {}) -> Rehearsal:
-        return Rehearsal(body, self.inputs, 1, self.limits, rewrites)
+    def on_one_device(self, body: Body, rewrites: Mapping[Step, Rewrite] = {}) -> MeshSimulator:
+        return MeshSimulator(body, self.inputs, 1, self.limits, rewrites)
 
-    def wrong_among(self, outputs: Sequence[Value]) -> list[int]:
+    def wrong_among(self, outputs: Sequence[MeshValue]) -> list[int]:
         if len(outputs) != len(self.results):
             return list(range(len(outputs)))
         pairs = enumerate(zip(outputs, self.results, strict=True))
-        return [position for position, (value, result) in pairs if not all(map(result.accepts, distinct(value.blocks)))]
+        return [position for position, (value, result) in pairs if not all(map(result.accepts, distinct(value.shards)))]

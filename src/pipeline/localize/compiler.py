@@ -16,10 +16,10 @@ from jax.sharding import NamedSharding
 
 from pipeline.hlo.memory import compiled_memory
 from pipeline.localize import edits, forms
+from pipeline.localize.divergences import rounding
 from pipeline.localize.gathering import Held, assembled, decided, gathered, together
-from pipeline.localize.limits import Limits, UntoldError
-from pipeline.localize.partings import rounding
-from pipeline.localize.rehearsal import Rehearsal
+from pipeline.localize.limits import CannotLocalizeError, Limits
+from pipeline.localize.simulator import MeshSimulator
 from pipeline.localize.steps import steps_of
 from pipeline.localize.workarounds import Workaround, defers_sums
 from pipeline.program import bodies, replay
@@ -28,7 +28,7 @@ from pipeline.program.graph import flatten_equation
 from pipeline.program.meshes import abstract
 from pipeline.program.program import Leaf, Program, type_of
 from pipeline.program.tap import Tap, Tapped, tap
-from pipeline.results.location import Cause, Difference, Edit, Fault, Location, Parting
+from pipeline.results.location import Cause, Difference, Divergence, Fault, FaultEdit, Location
 from pipeline.runtime.executable import Executable
 from pipeline.runtime.outputs import Array, read_output
 from pipeline.runtime.process_group import ProcessGroup
@@ -42,7 +42,7 @@ _Shardings = Sequence[jax.sharding.Sharding | None]
 
 
 @dataclass(frozen=True)
-class _Found:
+class _Miscompiled:
     eqn: core.JaxprEqn
     place: Origin
     iterations: tuple[int, ...]
@@ -68,7 +68,7 @@ class Compiled:
         if found is None:
             return self._by_lines()
         name, place = found.eqn.primitive.name, found.place
-        parting = Parting(
+        divergence = Divergence(
             source=place.source,
             operation=name,
             backward=place.is_transposed,
@@ -79,17 +79,17 @@ class Compiled:
         )
         if found.repeats:
             fault = self._fault("repeated_index", name, place, None, [])
-            return Location(parting=parting, faults=[fault], mended=False, untold=None)
+            return Location(parting=divergence, faults=[fault], mended=False, untold=None)
         way = next(self._ways_around(found), None)
         fault = self._fault("compiler", name, place, way[0] if way else None, way[1] if way else [])
-        return Location(parting=parting, faults=[fault], mended=way is not None, untold=None)
+        return Location(parting=divergence, faults=[fault], mended=way is not None, untold=None)
 
-    def _ways_around(self, found: _Found) -> Iterator[tuple[str, list[edits.Change]]]:
+    def _ways_around(self, found: _Miscompiled) -> Iterator[tuple[str, list[edits.Replacement]]]:
         """Those that make the whole result right, the cheapest first."""
         name, place = found.eqn.primitive.name, found.place
         deferring = [(eqn, Origin().within(eqn, self.is_user_file)) for eqn in bodies.equations(self.jaxpr)]
         spans = {at.stack[0] for eqn, at in deferring if defers_sums(eqn) and at.stack}
-        ways: dict[str, list[edits.Change]] = {}
+        ways: dict[str, list[edits.Replacement]] = {}
         if found.beyond is not None:
             written = edits.expression(place.stack[0]) if place.stack and not place.is_transposed else None
             ways["clamp"] = edits.clamp_start(written, found.beyond) if written else []
@@ -98,7 +98,7 @@ class Compiled:
             ways["plain_specs"] = [change for one in written_ones for change in edits.drop_reduced(one)]
         ways["whole_operands"], ways["whole_result"] = [], []
         for way, changes in ways.items():
-            if self._mends(
+            if self._fixes(
                 Workaround(way, lambda other, at: (other, at.stack) == (name, place.stack), self.is_user_file)
             ):
                 yield way, changes
@@ -107,18 +107,20 @@ class Compiled:
         places = (Origin().within(eqn, self.is_user_file) for eqn in bodies.equations(self.jaxpr))
         lines = {place.source: place for place in places if place.source}
         for source, place in itertools.islice(reversed(lines.items()), _MOST_LINES):
-            if self._mends(Workaround("whole_result", partial(_is_on, source), self.is_user_file)):
+            if self._fixes(Workaround("whole_result", partial(_is_on, source), self.is_user_file)):
                 fault = self._fault("compiler", "", place, "whole_result", [])
                 return Location(parting=None, faults=[fault], mended=True, untold=None)
-        raise UntoldError("it comes out right when it is run one operation at a time, and so does each operation")
+        raise CannotLocalizeError(
+            "it comes out right when it is run one operation at a time, and so does each operation"
+        )
 
-    def _mends(self, around: Workaround) -> bool:
+    def _fixes(self, around: Workaround) -> bool:
         try:
             call = self._compiled(partial(around.jaxpr, self.jaxpr), self.inputs, self.shardings)
             results = self._run(call, self.inputs)
             held = list(map(self._gathered, results))
             return decided(self.ranks, lambda: all(itertools.starmap(self.accepts, enumerate(held))))
-        except UntoldError:  # this way does not suit the program, or there is no time or room for it
+        except CannotLocalizeError:  # this way does not suit the program, or there is no time or room for it
             return False
 
     def _first_wrong(
@@ -129,7 +131,7 @@ class Compiled:
         around: Origin,
         iterations: tuple[int, ...],
         calls: dict[int, tuple[Tapped, jax.stages.Compiled]] | None = None,
-    ) -> _Found | None:
+    ) -> _Miscompiled | None:
         calls, first = {} if calls is None else calls, 0
         while True:
             if first not in calls:
@@ -159,7 +161,7 @@ class Compiled:
         free = [None] * (len(tapped.program.outputs) - len(shardings))
         return tapped, self._compiled(partial(replay.evaluate, tapped.program.jaxpr), inputs, [*shardings, *free])
 
-    def _checked(self, tap: Tap, values: list[jax.Array], iterations: tuple[int, ...]) -> _Found | None:
+    def _checked(self, tap: Tap, values: list[jax.Array], iterations: tuple[int, ...]) -> _Miscompiled | None:
         operands, results = ([values[n] for n in positions] for positions in (tap.operands, tap.results))
         held = [list(map(self._gathered, arrays)) for arrays in (operands, results)]
         evidence = decided(self.ranks, lambda: self._compare(tap, *held))
@@ -167,18 +169,18 @@ class Compiled:
             return None
         try:
             inner = self._inside(tap.eqn, operands, results, tap.origin, iterations)
-        except UntoldError:
+        except CannotLocalizeError:
             inner = None
-        return inner or _Found(tap.eqn, tap.origin, iterations, *evidence)
+        return inner or _Miscompiled(tap.eqn, tap.origin, iterations, *evidence)
 
     def _compare(
         self, tap: Tap, operands: list[Held], results: list[Held]
     ) -> tuple[Difference, int | None, bool] | None:
         name, arrays, devices = tap.eqn.primitive.name, list(map(assembled, operands)), self.program.mesh.size
         body = steps_of(flatten_equation(tap.eqn, self.is_user_file), devices)
-        for held, value in zip(results, Rehearsal(body, arrays, devices, self.limits).finish(), strict=True):
-            allowed = rounding(name, value.blocks, [[array] for array in arrays], _NOISE)
-            if difference := forms.compared(held, value.blocks[0], allowed):
+        for held, value in zip(results, MeshSimulator(body, arrays, devices, self.limits).finish(), strict=True):
+            allowed = rounding(name, value.shards, [[array] for array in arrays], _NOISE)
+            if difference := forms.compared(held, value.shards[0], allowed):
                 return difference, _starts_beyond(name, arrays), name == "scatter" and _repeats(arrays[1])
         return None
 
@@ -189,7 +191,7 @@ class Compiled:
         results: list[jax.Array],
         place: Origin,
         iterations: tuple[int, ...],
-    ) -> _Found | None:
+    ) -> _Miscompiled | None:
         """The body of a loop or a cond that is wrong as a whole, run as a program of its own."""
         name, params = eqn.primitive.name, eqn.params
         if name == "cond":
@@ -225,7 +227,9 @@ class Compiled:
             with self.program.in_mesh():
                 compiled = jax.jit(lambda *values: fn(values), out_shardings=list(shardings)).lower(*inputs).compile()
             if (memory := compiled_memory(compiled)) and memory.total > self.room_bytes:
-                raise UntoldError("the values between the operations do not fit on the devices; try a smaller size")
+                raise CannotLocalizeError(
+                    "the values between the operations do not fit on the devices; try a smaller size"
+                )
             return compiled
 
         return together(self.ranks, compile_it)
@@ -238,7 +242,9 @@ class Compiled:
     def _gathered(self, array: jax.Array) -> Held:
         return gathered(together(self.ranks, lambda: read_output("", array, self.program.device_numbers)), self.ranks)
 
-    def _fault(self, cause: Cause, name: str, place: Origin, way: str | None, changes: list[edits.Change]) -> Fault:
+    def _fault(
+        self, cause: Cause, name: str, place: Origin, way: str | None, changes: list[edits.Replacement]
+    ) -> Fault:
         return Fault(
             cause=cause,
             source=place.source,
@@ -249,7 +255,7 @@ class Compiled:
             origin=None,
             origin_backward=False,
             instead=way,
-            edits=[Edit(source=one.span.source, old=one.old, new=one.new, shared=False) for one in changes],
+            edits=[FaultEdit(source=one.span.source, old=one.old, new=one.new, shared=False) for one in changes],
         )
 
 

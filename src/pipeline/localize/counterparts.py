@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, Protocol
 
 from pipeline.localize.limits import Limits
-from pipeline.localize.rehearsal import Event, Rehearsal, Value
+from pipeline.localize.simulator import Event, MeshSimulator, MeshValue
 from pipeline.localize.steps import Body, Step
 from pipeline.runtime.outputs import Array
 
@@ -23,23 +23,23 @@ class Counterparts(Protocol):
         """The values that the event's result may stand for."""
 
 
-class Twin:
+class OneDeviceRun:
     """The same function traced for one device. It keeps pace with the sharded one, so neither keeps old values."""
 
     against: Literal["one_device"] = "one_device"
 
     def __init__(self, sharded: Body, single: Body, inputs: Sequence[Array], limits: Limits) -> None:
-        self._twins = dict(_aligned(sharded, single))
-        self._events = Rehearsal(single, inputs, 1, limits).events()
+        self._counterparts = dict(_aligned(sharded, single))
+        self._events = MeshSimulator(single, inputs, 1, limits).events()
         self._next = next(self._events, None)
 
     def of(self, event: Event) -> Sequence[Array]:
-        if event.step not in self._twins:
+        if event.step not in self._counterparts:
             return []
-        moment = _moment(event, self._twins)
+        moment = _moment(event, self._counterparts)
         while self._next and _moment(self._next, {}) < moment:
             self._next = next(self._events, None)
-        return self._next.result.blocks if self._next and _moment(self._next, {}) == moment else []
+        return self._next.result.shards if self._next and _moment(self._next, {}) == moment else []
 
 
 class Pool:
@@ -48,29 +48,29 @@ class Pool:
     against: Literal["reference"] = "reference"
 
     def __init__(self, reference: Body, inputs: Sequence[Array], limits: Limits) -> None:
-        rehearsal = Rehearsal(reference, inputs, 1, limits)
-        self._values: list[Value] = []  # which count against the limits for as long as they are kept
+        simulator = MeshSimulator(reference, inputs, 1, limits)
+        self._values: list[MeshValue] = []  # which count against the limits for as long as they are kept
         self._by_kind: dict[object, list[Array]] = defaultdict(list)
         self._rounds: set[_Round] = set()
-        for value in rehearsal.inputs:
+        for value in simulator.inputs:
             self._keep(value, None)
-        rehearsal.finish(lambda event: self._keep(event.result, _round(event)))
+        simulator.finish(lambda event: self._keep(event.result, _round(event)))
 
-    def _keep(self, value: Value, within: _Round) -> None:
-        block = value.blocks[0]
+    def _keep(self, value: MeshValue, within: _Round) -> None:
+        shard = value.shards[0]
         self._values.append(value)
         self._rounds.add(within)
-        self._by_kind[block.dtype, block.ndim].append(block)
-        self._by_kind[block.dtype, block.ndim, within].append(block)
+        self._by_kind[shard.dtype, shard.ndim].append(shard)
+        self._by_kind[shard.dtype, shard.ndim, within].append(shard)
 
     def of(self, event: Event) -> Sequence[Array]:
-        block, within = event.result.blocks[0], _round(event)
-        alike = self._by_kind[block.dtype, block.ndim]
+        shard, within = event.result.shards[0], _round(event)
+        alike = self._by_kind[shard.dtype, shard.ndim]
         if within and within in self._rounds:  # both run this very loop; its other rounds would only square the work
-            alike = [whole for each in (within, None) for whole in self._by_kind[block.dtype, block.ndim, each]]
+            alike = [whole for each in (within, None) for whole in self._by_kind[shard.dtype, shard.ndim, each]]
         if event.step.place.manual:
-            return [whole for whole in alike if whole.size % max(1, block.size) == 0]
-        return [whole for whole in alike if whole.shape == block.shape]
+            return [whole for whole in alike if whole.size % max(1, shard.size) == 0]
+        return [whole for whole in alike if whole.shape == shard.shape]
 
 
 def _round(event: Event) -> _Round:
@@ -84,14 +84,18 @@ def _round(event: Event) -> _Round:
 def _aligned(sharded: Body, single: Body) -> Iterator[tuple[Step, Step]]:
     """The steps that come from the same expression. Shapes and the device count can add steps to either side."""
     texts = [[_text(step) for step in body.steps] for body in (sharded, single)]
-    blocks: Sequence[tuple[int, int, int]] = [(0, 0, len(texts[0]))]
+    shards: Sequence[tuple[int, int, int]] = [(0, 0, len(texts[0]))]
     if texts[0] != texts[1]:
-        blocks = difflib.SequenceMatcher(None, texts[0], texts[1], autojunk=False).get_matching_blocks()
-    for start, other, count in blocks:
-        for step, twin in zip(sharded.steps[start : start + count], single.steps[other : other + count], strict=True):
-            yield step, twin
-            if step.params.get("length") == twin.params.get("length") and len(step.bodies) == len(twin.bodies):
-                for bodies in zip(step.bodies, twin.bodies, strict=True):
+        shards = difflib.SequenceMatcher(None, texts[0], texts[1], autojunk=False).get_matching_blocks()
+    for start, other, count in shards:
+        for step, counterpart in zip(
+            sharded.steps[start : start + count], single.steps[other : other + count], strict=True
+        ):
+            yield step, counterpart
+            if step.params.get("length") == counterpart.params.get("length") and len(step.bodies) == len(
+                counterpart.bodies
+            ):
+                for bodies in zip(step.bodies, counterpart.bodies, strict=True):
                     yield from _aligned(*bodies)
 
 
@@ -99,6 +103,6 @@ def _text(step: Step) -> object:
     return step.name, step.place.stack, step.place.backward, len(step.outputs)
 
 
-def _moment(event: Event, twins: dict[Step, Step]) -> _Moment:
-    around = [n for step, iteration, body in event.path for n in (twins.get(step, step).number, iteration, body)]
-    return (*around, twins.get(event.step, event.step).number, math.inf, event.position)
+def _moment(event: Event, counterparts: dict[Step, Step]) -> _Moment:
+    around = [n for step, iteration, body in event.path for n in (counterparts.get(step, step).number, iteration, body)]
+    return (*around, counterparts.get(event.step, event.step).number, math.inf, event.position)

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 
 from pipeline.localize import forms
 from pipeline.localize.forms import Form
-from pipeline.localize.grid import Axes
-from pipeline.localize.rehearsal import Event
+from pipeline.localize.mesh import Axes
+from pipeline.localize.simulator import Event
 from pipeline.localize.steps import Step
-from pipeline.results.location import Parting
+from pipeline.results.location import Divergence
 from pipeline.runtime.outputs import Array
 
 DRAWS = {"random_bits", "random_split", "random_gamma", "rng_bit_generator"}
@@ -16,45 +16,45 @@ DRAWS = {"random_bits", "random_split", "random_gamma", "rng_bit_generator"}
 @dataclass(frozen=True)
 class Misdrawn:
     axes: Axes
-    parting: Parting
+    divergence: Divergence
 
 
 @dataclass
 class Draws:
-    repeated: dict[Step, Misdrawn] = field(default_factory=dict)  # the same on devices that hold different pieces
-    unequal: dict[Step, Misdrawn] = field(default_factory=dict)  # different on devices that hold the same piece
+    repeated: dict[Step, Misdrawn] = field(default_factory=dict)  # the same on devices that hold different shards
+    unequal: dict[Step, Misdrawn] = field(default_factory=dict)  # different on devices that hold the same shard
     own: dict[Step, bool] = field(default_factory=dict)  # with whether one device's numbers could stand in exactly
-    _splits: dict[tuple[int, int], Axes] = field(default_factory=dict)  # by dimension and local length
+    _shardings: dict[tuple[int, int], Axes] = field(default_factory=dict)  # by dimension and local length
 
     def learn(self, shape: tuple[int, ...], form: Form) -> None:
         """A draw has no layout of its own. It takes that of the data before it."""
-        self._splits.update({(dim, shape[dim]): axes for dim, axes in enumerate(form.dims) if axes})
+        self._shardings.update({(dim, shape[dim]): axes for dim, axes in enumerate(form.dims) if axes})
 
-    def lend(self, event: Event, whole: Array | None, parting: Parting | None) -> Form | None:
+    def lend(self, event: Event, whole: Array | None, divergence: Divergence | None) -> Form | None:
         """Where a draw is not one device's, put that one's in its place, so that the rest can still be compared."""
-        if parting is None:
+        if divergence is None:
             return None
-        step, blocks, grid = event.step, event.result.blocks, event.step.place.grid
-        axes = tuple(axis for axis in step.place.manual if grid.shape[axis] > 1)
-        varying = [axis for axis in axes if grid.varies(event.operands[0].blocks, axis)]
+        step, shards, mesh = event.step, event.result.shards, event.step.place.mesh
+        axes = tuple(axis for axis in step.place.manual if mesh.shape[axis] > 1)
+        varying = [axis for axis in axes if mesh.varies(event.operands[0].shards, axis)]
 
         def likelihood(dims: tuple[Axes, ...]) -> tuple[int, int]:
-            like_data = sum(self._splits.get((dim, blocks[0].shape[dim])) == entry for dim, entry in enumerate(dims))
+            like_data = sum(self._shardings.get((dim, shards[0].shape[dim])) == entry for dim, entry in enumerate(dims))
             return like_data, sum(axis in varying for entry in dims for axis in entry)
 
-        fitting = [] if whole is None else forms.layouts(blocks[0].shape, whole.shape, grid, axes)
+        fitting = [] if whole is None else forms.layouts(shards[0].shape, whole.shape, mesh, axes)
         dims = max(fitting, key=likelihood, default=None)
-        split = [axis for entry in dims or () for axis in entry]
-        if dims is not None and (unsplit := tuple(axis for axis in varying if axis not in split)):
-            self.unequal.setdefault(step, Misdrawn(unsplit, parting))
-        if shared := tuple(axis for axis in split if axis not in varying):
-            self.repeated.setdefault(step, Misdrawn(shared, parting))
-        elif varying or (not axes and parting["against"] == "one_device"):
+        sharded = [axis for entry in dims or () for axis in entry]
+        if dims is not None and (replicated := tuple(axis for axis in varying if axis not in sharded)):
+            self.unequal.setdefault(step, Misdrawn(replicated, divergence))
+        if shared := tuple(axis for axis in sharded if axis not in varying):
+            self.repeated.setdefault(step, Misdrawn(shared, divergence))
+        elif varying or (not axes and divergence["against"] == "one_device"):
             # A sampler that draws until it is content takes more rounds for more numbers.
-            self.own[step] = bool(split) and all(around.name != "while" for around, *_ in event.path)
+            self.own[step] = bool(sharded) and all(around.name != "while" for around, *_ in event.path)
         else:
             return None
         if whole is None or dims is None:
             return None
-        blocks[:] = Form(dims).pieces(whole, grid, len(blocks))
+        shards[:] = Form(dims).shards_of(whole, mesh, len(shards))
         return Form(dims)

@@ -1,4 +1,4 @@
-"""A repair as a change to the user's own text. Each function gives nothing where the text is not what it expects."""
+"""A fix as a change to the user's own text. Each function gives nothing where the text is not what it expects."""
 
 import ast
 import json
@@ -12,7 +12,7 @@ _MODULES = ("jnp", "np", "jax.numpy", "numpy")
 
 
 @dataclass(frozen=True)
-class Change:
+class Replacement:
     span: SourceSpan
     old: str
     new: str
@@ -33,11 +33,11 @@ class Expression:
             return self.node
         return None
 
-    def becomes(self, new: str) -> list[Change]:
+    def becomes(self, new: str) -> list[Replacement]:
         new = new if "as jnp" in self.file_text else new.replace("jnp.", "jax.numpy.")
-        return [Change(self.span, self.text(), new)]
+        return [Replacement(self.span, self.text(), new)]
 
-    def with_part(self, part: ast.expr, new: str) -> list[Change]:
+    def with_part(self, part: ast.expr, new: str) -> list[Replacement]:
         lines = self.file_text.encode().splitlines(keepends=True)  # the columns count bytes
 
         def offset(line: int | None, column: int | None) -> int:
@@ -57,7 +57,7 @@ def expression(span: SourceSpan) -> Expression | None:
     return Expression(span, nodes[0], text_of(span.file)) if nodes else None
 
 
-def at(step: Step, change: Callable[[Expression], list[Change]]) -> list[Change]:
+def at(step: Step, change: Callable[[Expression], list[Replacement]]) -> list[Replacement]:
     found = expression(step.place.stack[0]) if step.place.stack and not step.place.backward else None
     return change(found) if found else []
 
@@ -80,7 +80,7 @@ def reduced(text: str, owed: Sequence[tuple[str, str]]) -> str:
     return text
 
 
-def reduce_value(producer: Step, consumer: Step, owed: Sequence[tuple[str, str]]) -> list[Change]:
+def reduce_value(producer: Step, consumer: Step, owed: Sequence[tuple[str, str]]) -> list[Replacement]:
     """Around the expression that gives the consumer this value: the outermost of the producer's alone."""
     own = [span for span in producer.place.stack if consumer.name == "leave" or span not in consumer.place.stack]
     if producer.place.backward:
@@ -98,7 +98,7 @@ def reduce_value(producer: Step, consumer: Step, owed: Sequence[tuple[str, str]]
     return found.becomes(reduced(found.text(), owed)) if found and not _is_unpacked(found) else []
 
 
-def weigh_mean(found: Expression, axes: Sequence[str], *, sum_both: bool) -> list[Change]:
+def weigh_mean(found: Expression, axes: Sequence[str], *, sum_both: bool) -> list[Replacement]:
     if isinstance(found.node, ast.BinOp) and isinstance(found.node.op, ast.Div):
         total, count = found.text(found.node.left), found.text(found.node.right)
         total = total if sum_both or not isinstance(found.node.left, ast.BinOp) else f"({total})"
@@ -113,7 +113,7 @@ def weigh_mean(found: Expression, axes: Sequence[str], *, sum_both: bool) -> lis
     return found.becomes(f"{total} / jax.lax.pmean({count}, {spelt(axes)})")
 
 
-def drop_collective(found: Expression, name: str, axes: Sequence[str]) -> list[Change]:
+def drop_collective(found: Expression, name: str, axes: Sequence[str]) -> list[Replacement]:
     call = found.called(name)
     if not call or not call.args:
         return []
@@ -123,12 +123,12 @@ def drop_collective(found: Expression, name: str, axes: Sequence[str]) -> list[C
     return found.becomes(f"({value})" if isinstance(call.args[0], ast.BinOp) else value)
 
 
-def rename_collective(found: Expression, name: str, new: str) -> list[Change]:
+def rename_collective(found: Expression, name: str, new: str) -> list[Replacement]:
     call = found.called(name)
     return found.with_part(call.func, f"jax.lax.{new}") if call else []
 
 
-def change_axes(spans: Sequence[SourceSpan], old: Sequence[str], new: Sequence[str]) -> list[Change]:
+def change_axes(spans: Sequence[SourceSpan], old: Sequence[str], new: Sequence[str]) -> list[Replacement]:
     """In the innermost call that spells them out, once."""
     for found in filter(None, map(expression, spans)):
         given = [*found.node.args, *(k.value for k in found.node.keywords)] if isinstance(found.node, ast.Call) else []
@@ -138,13 +138,13 @@ def change_axes(spans: Sequence[SourceSpan], old: Sequence[str], new: Sequence[s
     return []
 
 
-def reverse_permutation(found: Expression) -> list[Change]:
+def reverse_permutation(found: Expression) -> list[Replacement]:
     call = found.called("ppermute")
     pairs = call and _argument(call, 2, "perm")
     return found.with_part(pairs, f"[(to, origin) for origin, to in {found.text(pairs)}]") if pairs else []
 
 
-def add_offset(found: Expression, axes: Sequence[str], dim: int) -> list[Change]:
+def add_offset(found: Expression, axes: Sequence[str], dim: int) -> list[Replacement]:
     if (call := found.called("arange")) and len(call.args) == 1:
         length = found.text(call.args[0])
         length = f"({length})" if isinstance(call.args[0], ast.BinOp) else length
@@ -161,9 +161,9 @@ def gathered(text: str, axes: Sequence[str], dim: int) -> str:
 
 
 def gather_first(
-    found: Expression, axes: Sequence[str], dim: int, *, only_array: bool, keeps_split: bool
-) -> list[Change]:
-    """The expression on the whole of its first argument; with `keeps_split`, this device's piece of that."""
+    found: Expression, axes: Sequence[str], dim: int, *, only_array: bool, stays_sharded: bool
+) -> list[Replacement]:
+    """The expression on the whole of its first argument; with `stays_sharded`, this device's shard of that."""
     node = found.node
     if isinstance(node, ast.Subscript):
         array = node.value
@@ -175,34 +175,34 @@ def gather_first(
     else:
         return []
     (change,) = found.with_part(array, gathered(found.text(array), axes, dim))
-    if not keeps_split:
+    if not stays_sharded:
         return [change]
     length = f"jnp.shape({found.text(array)})[{dim}]"
     start = f"jax.lax.axis_index({spelt(axes)}) * {length}"
     return found.becomes(f"jax.lax.dynamic_slice_in_dim({change.new}, {start}, {length}, axis={dim})")
 
 
-def rescale(found: Expression, axes: Sequence[str], sign: str) -> list[Change]:
+def rescale(found: Expression, axes: Sequence[str], sign: str) -> list[Replacement]:
     if _is_unpacked(found):
         return []
     text = f"({found.text()})" if isinstance(found.node, ast.BinOp) else found.text()
     return found.becomes(f"({text} {sign} jax.lax.axis_size({spelt(axes)}))")
 
 
-def scale_divisor(found: Expression, axes: Sequence[str]) -> list[Change]:
+def scale_divisor(found: Expression, axes: Sequence[str]) -> list[Replacement]:
     if not (isinstance(found.node, ast.BinOp) and isinstance(found.node.op, ast.Div)):
         return []
     return found.becomes(f"{found.text()} / jax.lax.axis_size({spelt(axes)})")
 
 
-def fold_in(found: Expression, axes: Sequence[str]) -> list[Change]:
+def fold_in(found: Expression, axes: Sequence[str]) -> list[Replacement]:
     call = found.node
     key = _argument(call, 0, "key") if isinstance(call, ast.Call) and "random." in found.text(call.func) else None
     folded = f"jax.random.fold_in({found.text(key)}, jax.lax.axis_index({spelt(axes)}))"
     return found.with_part(key, folded) if key else []
 
 
-def clamp_start(found: Expression, dim: int) -> list[Change]:
+def clamp_start(found: Expression, dim: int) -> list[Replacement]:
     call = found.called("dynamic_update_slice", "dynamic_update_slice_in_dim", "dynamic_update_index_in_dim")
     if not call or len(call.args) < 3:
         return []
@@ -215,7 +215,7 @@ def clamp_start(found: Expression, dim: int) -> list[Change]:
     return found.with_part(start, f"jnp.minimum({found.text(start)}, jnp.shape({found.text(array)})[{dim}] - {length})")
 
 
-def drop_reduced(found: Expression) -> list[Change]:
+def drop_reduced(found: Expression) -> list[Replacement]:
     for node in ast.walk(found.node):
         if isinstance(node, ast.Call) and any(keyword.arg in ("reduced", "unreduced") for keyword in node.keywords):
             return found.with_part(node, f"{found.text(node.func)}({', '.join(map(found.text, node.args))})")

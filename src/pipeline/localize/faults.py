@@ -1,4 +1,4 @@
-"""The fault in what the user wrote: where the runs part, and which change makes the result right."""
+"""The fault in what the user wrote: where the runs diverge, and which change makes the result right."""
 
 import contextlib
 import itertools
@@ -9,15 +9,15 @@ from typing import Literal
 
 from pipeline.localize import edits
 from pipeline.localize.case import Case
-from pipeline.localize.counterparts import Counterparts, Pool, Twin
+from pipeline.localize.counterparts import Counterparts, OneDeviceRun, Pool
+from pipeline.localize.divergences import Departure, Lockstep, Walk, divergence_at, operation
 from pipeline.localize.draws import DRAWS
+from pipeline.localize.fixes import CandidateFix, CandidateFixes
 from pipeline.localize.forms import difference
-from pipeline.localize.limits import UntoldError
-from pipeline.localize.partings import Comparison, Departure, Walk, operation, parting_at
-from pipeline.localize.rehearsal import Event, Rewrite
-from pipeline.localize.repairs import Repair, Repairs
+from pipeline.localize.limits import CannotLocalizeError
+from pipeline.localize.simulator import Event, Rewrite
 from pipeline.localize.steps import Step
-from pipeline.results.location import Edit, Fault, Location, Parting
+from pipeline.results.location import Divergence, Fault, FaultEdit, Location
 from pipeline.runtime.outputs import Array
 
 _MOST_FAULTS = 4
@@ -34,9 +34,9 @@ class OwnStream:
 
 @dataclass(frozen=True)
 class _State:
-    """The program with some repairs made."""
+    """The program with some fixes made."""
 
-    repairs: tuple[Repair, ...]
+    fixes: tuple[CandidateFix, ...]
     walk: Walk
     wrong: list[int]  # outputs
 
@@ -49,7 +49,7 @@ class _State:
         return any(self.walk.outputs[position].history & step.bit for position in self.wrong)
 
 
-class Search:
+class FaultFinder:
     def __init__(self, case: Case, wrong: list[int]) -> None:
         """`wrong` are the outputs that come out wrong step by step too."""
         self._case, self._wrong = case, wrong
@@ -60,21 +60,21 @@ class Search:
         state = whole = _State((), walk, self._wrong)
         draws = list(filter(whole.led_through, [*walk.draws.own, *walk.draws.repeated, *self._indexed_draws]))
         misdrawn = next(self._misdrawn(whole), None)
-        if draws and self._has_twin:
+        if draws and self._has_one_device:
             self._lends = True
-            state = replace(state, wrong=[n for n in self._wrong if self._differs_beside_twin(walk, n, draws)])
+            state = replace(state, wrong=[n for n in self._wrong if self._differs_from_one_device(walk, n, draws)])
         if draws and not misdrawn and not self._case.replicas_differ and (stream := self._own_stream(state, draws)):
             return stream
-        repairs, mended = self._repaired(state)
-        faults = [misdrawn[0], *repairs] if misdrawn else repairs
-        parting = misdrawn[1] if misdrawn else self._parting(state, repairs if mended else [])
+        fixes, is_fixed = self._fixed(state)
+        faults = [misdrawn[0], *fixes] if misdrawn else fixes
+        divergence = misdrawn[1] if misdrawn else self._divergence(state, fixes if is_fixed else [])
         untold = None
-        if parting is None and not faults:
+        if divergence is None and not faults:
             untold = "there is nothing to compare with: " + (
                 "it is wrong on one device too" if self._case.single() else "it cannot be traced for one device"
             )
             untold += ", and the reference cannot be followed step by step"
-        return Location(parting=parting, faults=list(map(self._fault, faults)), mended=mended, untold=untold)
+        return Location(parting=divergence, faults=list(map(self._fault, faults)), mended=is_fixed, untold=untold)
 
     @cached_property
     def _indexed_draws(self) -> list[Step]:
@@ -86,18 +86,18 @@ class Search:
             if event.step.name in DRAWS and event.operands[0].history & indices:
                 found.append(event.step)
 
-        if indices and any(step.name in DRAWS for step in steps) and not self._twin_is_right:
-            self._case.rehearsal().finish(watch)
+        if indices and any(step.name in DRAWS for step in steps) and not self._one_device_is_right:
+            self._case.simulator().finish(watch)
         return found
 
     @cached_property
-    def _twin_is_right(self) -> bool:
+    def _one_device_is_right(self) -> bool:
         single = self._case.single() if self._case.devices > 1 else None
         return bool(single and not self._case.wrong_among(self._case.on_one_device(single).finish()))
 
     @property
-    def _has_twin(self) -> bool:
-        return self._twin_is_right or bool(self._indexed_draws and self._case.single())
+    def _has_one_device(self) -> bool:
+        return self._one_device_is_right or bool(self._indexed_draws and self._case.single())
 
     @cached_property
     def _pool(self) -> Pool | None:
@@ -106,18 +106,18 @@ class Search:
                 return Pool(body, self._case.inputs, self._case.limits)
         return None
 
-    def _compare(self, repairs: Sequence[Repair], harmless: Collection[Step] = ()) -> Walk:
+    def _compare(self, fixes: Sequence[CandidateFix], harmless: Collection[Step] = ()) -> Walk:
         case = self._case
         chosen: Counterparts = _Nothing()
-        if self._has_twin and (single := case.single()):
-            chosen = Twin(case.sharded(), single, case.inputs, case.limits)
+        if self._has_one_device and (single := case.single()):
+            chosen = OneDeviceRun(case.sharded(), single, case.inputs, case.limits)
         elif self._pool:
             chosen = self._pool
         shapes_count = any(result.is_misshapen for result in case.results)
-        given = {step for repair in repairs for step in repair.given if self._has_twin}
-        return Comparison(case.rehearsal(_rewrites(repairs)), chosen, harmless, given, shapes_count=shapes_count).run()
+        given = {step for fix in fixes for step in fix.given if self._has_one_device}
+        return Lockstep(case.simulator(_rewrites(fixes)), chosen, harmless, given, shapes_count=shapes_count).run()
 
-    def _differs_beside_twin(self, walk: Walk, position: int, draws: list[Step]) -> bool:
+    def _differs_from_one_device(self, walk: Walk, position: int, draws: list[Step]) -> bool:
         note, history = walk.notes[position], walk.outputs[position].history
         return not (note.form and note.form.is_plain and any(step.bit & history for step in draws))
 
@@ -129,108 +129,110 @@ class Search:
         first = min(draws, key=lambda step: step.number)
         return OwnStream(first.place.source, rest_agrees=not state.wrong)
 
-    def _wrong_with(self, repairs: Sequence[Repair]) -> list[int]:
+    def _wrong_with(self, fixes: Sequence[CandidateFix]) -> list[int]:
         try:
-            if not self._lends and any(repair.given for repair in repairs):
-                return self._case.wrong_among(self._compare(repairs).outputs)
+            if not self._lends and any(fix.given for fix in fixes):
+                return self._case.wrong_among(self._compare(fixes).outputs)
             if not self._lends:
-                return self._case.wrong_among(self._case.rehearsal(_rewrites(repairs)).finish())
-            notes = self._compare(repairs).notes
+                return self._case.wrong_among(self._case.simulator(_rewrites(fixes)).finish())
+            notes = self._compare(fixes).notes
             return [position for position, note in enumerate(notes) if not (note.form and note.form.is_plain)]
         except (TypeError, ValueError):  # the changed shapes do not go together
             return list(range(len(self._case.results) + 1))
 
-    def _repaired(self, state: _State) -> tuple[list[Repair], bool]:
-        """The fewest repairs that were found to make the result right; or else one whose cause is evident."""
-        evident: list[Repair] = []
+    def _fixed(self, state: _State) -> tuple[list[CandidateFix], bool]:
+        """The fewest fixes that were found to make the result right; or else one whose cause is evident."""
+        evident: list[CandidateFix] = []
         try:
-            while state.wrong and len(state.repairs) < _MOST_FAULTS:
+            while state.wrong and len(state.fixes) < _MOST_FAULTS:
                 further = self._one_more(state, evident)
                 if further is None:
                     break
                 state = further
             if not state.wrong:
-                needed = list(state.repairs)
-                for repair in state.repairs[:-1]:
-                    if not self._wrong_with(fewer := [other for other in needed if other is not repair]):
+                needed = list(state.fixes)
+                for fix in state.fixes[:-1]:
+                    if not self._wrong_with(fewer := [other for other in needed if other is not fix]):
                         needed = fewer
                 return needed, True
-        except UntoldError:  # out of time or memory, with the parting found
+        except CannotLocalizeError:  # out of time or memory, with the divergence found
             pass
         # One that was not even enough for its own operation is no cause, unless it could not be tried.
-        return [one for one in evident if one in state.repairs or not (one.rewrites or one.given)][:1], False
+        return [one for one in evident if one in state.fixes or not (one.rewrites or one.given)][:1], False
 
-    def _one_more(self, state: _State, evident: list[Repair]) -> _State | None:
+    def _one_more(self, state: _State, evident: list[CandidateFix]) -> _State | None:
         steps = [step for step in state.walk.operands if state.led_through(step)]
-        departures, taken = state.departures, {step for one in state.repairs for step in (*one.rewrites, *one.given)}
-        proposed = Repairs(state.walk, steps, departures, self._case.devices)
+        departures, taken = state.departures, {step for one in state.fixes for step in (*one.rewrites, *one.given)}
+        proposed = CandidateFixes(state.walk, steps, departures, self._case.devices)
         tried = []
         new = (one for one in proposed if taken.isdisjoint([*one.rewrites, *one.given]))
-        for repair in itertools.islice(new, _MOST_TRIALS):
-            first = bool(departures) and repair.step is departures[0].step
-            if first and repair.evident and not state.repairs:
-                evident.append(repair)
-            wrong = self._wrong_with((*state.repairs, repair))
+        for fix in itertools.islice(new, _MOST_TRIALS):
+            first = bool(departures) and fix.step is departures[0].step
+            if first and fix.evident and not state.fixes:
+                evident.append(fix)
+            wrong = self._wrong_with((*state.fixes, fix))
             if not wrong:
-                return _State((*state.repairs, repair), state.walk, [])
+                return _State((*state.fixes, fix), state.walk, [])
             if len(wrong) <= len(self._case.results) and (first or len(wrong) < len(state.wrong)):
-                tried.append((repair, wrong))
-        for repair, wrong in sorted(tried, key=lambda one: len(one[1]))[:_MOST_FAULTS]:
-            further = _State((*state.repairs, repair), self._compare((*state.repairs, repair)), wrong)
-            if len(wrong) < len(state.wrong) or all(one.step is not repair.step for one in further.departures):
+                tried.append((fix, wrong))
+        for fix, wrong in sorted(tried, key=lambda one: len(one[1]))[:_MOST_FAULTS]:
+            further = _State((*state.fixes, fix), self._compare((*state.fixes, fix)), wrong)
+            if len(wrong) < len(state.wrong) or all(one.step is not fix.step for one in further.departures):
                 return further
         return None
 
-    def _parting(self, state: _State, repairs: list[Repair]) -> Parting | None:
+    def _divergence(self, state: _State, fixes: list[CandidateFix]) -> Divergence | None:
         departures = state.departures
-        if departures and repairs and departures[0].step is not repairs[0].step:
-            # What differs from one device in the mended program too, as a halo does, is not where it goes wrong.
-            with contextlib.suppress(UntoldError):
-                harmless = {step for step, form in self._compare(repairs).forms.items() if not form or form.factor != 1}
+        if departures and fixes and departures[0].step is not fixes[0].step:
+            # What differs from one device in the fixed program too, as a halo does, is not where it goes wrong.
+            with contextlib.suppress(CannotLocalizeError):
+                harmless = {step for step, form in self._compare(fixes).forms.items() if not form or form.factor != 1}
                 if departures[0].step in harmless:
                     departures = replace(state, walk=self._compare((), harmless)).departures or departures
         if departures:
-            return departures[0].parting
-        if not state.wrong or not (self._has_twin or self._pool):
+            return departures[0].divergence
+        if not state.wrong or not (self._has_one_device or self._pool):
             return None
         # Every value is one that the other side has too, or within the rounding of a far larger neighbour.
         value, result = state.walk.outputs[state.wrong[0]], self._case.results[state.wrong[0]]
         if value.producer is None:
             return None
-        parting = parting_at(Event((), value.producer, 0, [], value))
-        parting["against"], parting["exact"] = "one_device" if self._has_twin else "reference", False
+        divergence = divergence_at(Event((), value.producer, 0, [], value))
+        divergence["against"], divergence["exact"] = "one_device" if self._has_one_device else "reference", False
         if not result.is_misshapen:
-            blocks = self._case.rehearsal().finish()[state.wrong[0]].blocks
-            parting["difference"] = difference(blocks, result.expected, value.producer.place.grid, (), result.allowed)
-        return parting
+            shards = self._case.simulator().finish()[state.wrong[0]].shards
+            divergence["difference"] = difference(
+                shards, result.expected, value.producer.place.mesh, (), result.allowed
+            )
+        return divergence
 
-    def _misdrawn(self, state: _State) -> Iterator[tuple[Repair, Parting]]:
+    def _misdrawn(self, state: _State) -> Iterator[tuple[CandidateFix, Divergence]]:
         for step, draw in state.walk.draws.repeated.items():
             if state.led_through(step):
                 changes = edits.at(step, partial(edits.fold_in, axes=draw.axes))
-                yield Repair("same_key", step, draw.axes, {}, changes), draw.parting
+                yield CandidateFix("same_key", step, draw.axes, {}, changes), draw.divergence
         for step, draw in state.walk.draws.unequal.items():
             if state.led_through(step) and self._case.replicas_differ:
-                yield Repair("different_keys", step, draw.axes, {}), draw.parting
+                yield CandidateFix("different_keys", step, draw.axes, {}), draw.divergence
 
-    def _fault(self, repair: Repair) -> Fault:
+    def _fault(self, fix: CandidateFix) -> Fault:
         return Fault(
-            cause=repair.cause,
-            source=repair.span.source if repair.span else repair.step.place.source,
-            operation=operation(repair.step),
-            backward=repair.step.place.backward,
-            axes=list(repair.axes),
-            position=repair.step.params.get("position"),
-            origin=repair.origin.place.source if repair.origin else None,
-            origin_backward=bool(repair.origin and repair.origin.place.backward),
-            instead=repair.instead,
+            cause=fix.cause,
+            source=fix.span.source if fix.span else fix.step.place.source,
+            operation=operation(fix.step),
+            backward=fix.step.place.backward,
+            axes=list(fix.axes),
+            position=fix.step.params.get("position"),
+            origin=fix.origin.place.source if fix.origin else None,
+            origin_backward=bool(fix.origin and fix.origin.place.backward),
+            instead=fix.instead,
             edits=[
-                Edit(source=change.span.source, old=change.old, new=change.new, shared=self._is_shared(change))
-                for change in repair.changes
+                FaultEdit(source=change.span.source, old=change.old, new=change.new, shared=self._is_shared(change))
+                for change in fix.changes
             ],
         )
 
-    def _is_shared(self, change: edits.Change) -> bool:
+    def _is_shared(self, change: edits.Replacement) -> bool:
         bodies = filter(None, (trace() for trace in self._case.references))
         outside = (step for body in bodies for step in body.walk() if not step.place.manual and step.name != "leave")
         return any(change.span in step.place.stack for step in outside)
@@ -243,5 +245,5 @@ class _Nothing:
         return []
 
 
-def _rewrites(repairs: Sequence[Repair]) -> dict[Step, Rewrite]:
-    return {step: rewrite for repair in repairs for step, rewrite in repair.rewrites.items()}
+def _rewrites(fixes: Sequence[CandidateFix]) -> dict[Step, Rewrite]:
+    return {step: rewrite for fix in fixes for step, rewrite in fix.rewrites.items()}

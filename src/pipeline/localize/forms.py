@@ -1,4 +1,4 @@
-"""The ways in which the devices' values can stand for one device's: whole, in pieces, or as parts yet to be reduced."""
+"""The ways in which the devices' values can stand for one device's: replicated, sharded, or as partial results."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import jax.numpy as jnp
 import numpy as np
 
-from pipeline.localize.grid import Axes, Blocks, Grid, distinct
+from pipeline.localize.mesh import Axes, Shards, SimulatedMesh, distinct
 from pipeline.localize.operations import REDUCTIONS, reduced
 from pipeline.numerics import tolerance
 from pipeline.results.location import Difference
@@ -16,10 +16,10 @@ from pipeline.runtime.outputs import Array
 
 @dataclass(frozen=True)
 class Form:
-    dims: tuple[Axes, ...]  # the mesh axes that split each dimension
+    dims: tuple[Axes, ...]  # the mesh axes that shard each dimension
     owed: tuple[tuple[str, str], ...] = ()  # (collective, axis) that would make it whole
     factor: float = 1.0
-    runs: int = 1  # a reshape can merge a split dimension into an outer one: the piece then comes in so many runs
+    runs: int = 1  # a reshape can merge a sharded dimension into an outer one: the shard then comes in so many runs
 
     @property
     def owed_axes(self) -> Axes:
@@ -29,51 +29,53 @@ class Form:
     def is_plain(self) -> bool:
         return not self.owed and self.factor == 1
 
-    def settled(self, blocks: Blocks, grid: Grid) -> Blocks:
+    def settled(self, shards: Shards, mesh: SimulatedMesh) -> Shards:
         for collective, axis in self.owed:
-            blocks = reduced(blocks, grid, collective, (axis,))
-        return blocks
+            shards = reduced(shards, mesh, collective, (axis,))
+        return shards
 
-    def pieces(self, whole: Array, grid: Grid, devices: int) -> Blocks:
+    def shards_of(self, whole: Array, mesh: SimulatedMesh, devices: int) -> Shards:
         if self.runs == 1:
-            return grid.split([whole] * devices, self.dims)
+            return mesh.sharded([whole] * devices, self.dims)
         dim = next(dim for dim, axes in enumerate(self.dims) if axes and whole.shape[dim] % self.runs == 0)
         folded = whole.reshape((*whole.shape[:dim], self.runs, -1, *whole.shape[dim + 1 :]))
-        cut = grid.split([folded] * devices, (*self.dims[:dim], (), *self.dims[dim:]))
+        cut = mesh.sharded([folded] * devices, (*self.dims[:dim], (), *self.dims[dim:]))
         return [piece.reshape((*piece.shape[:dim], -1, *piece.shape[dim + 2 :])) for piece in cut]
 
 
-def layouts(local: tuple[int, ...], whole: tuple[int, ...], grid: Grid, axes: Axes) -> Iterator[tuple[Axes, ...]]:
-    """Every way to split the dimensions of `whole` over some of the axes that gives `local`."""
+def layouts(
+    local: tuple[int, ...], whole: tuple[int, ...], mesh: SimulatedMesh, axes: Axes
+) -> Iterator[tuple[Axes, ...]]:
+    """Every way to shard the dimensions of `whole` over some of the axes that gives `local`."""
     if not local or not whole:
         yield from [()] * (local == whole)
         return
     for count in range(len(axes) + 1):
         for chosen in itertools.permutations(axes, count):
-            if local[0] * grid.ways(chosen) == whole[0]:
+            if local[0] * mesh.ways(chosen) == whole[0]:
                 rest = tuple(axis for axis in axes if axis not in chosen)
-                yield from ((chosen, *more) for more in layouts(local[1:], whole[1:], grid, rest))
+                yield from ((chosen, *more) for more in layouts(local[1:], whole[1:], mesh, rest))
 
 
 def find_form(
-    blocks: Blocks, whole: Array, grid: Grid, axes: Axes, allowed: float, runs: Iterable[int] = ()
+    shards: Shards, whole: Array, mesh: SimulatedMesh, axes: Axes, allowed: float, runs: Iterable[int] = ()
 ) -> Form | None:
     """The simplest form that fits. One with a factor comes last, and only with a factor that the mesh explains."""
-    varying = [axis for axis in axes if grid.varies(blocks, axis)]
+    varying = [axis for axis in axes if mesh.varies(shards, axis)]
     collectives = ["pmax", "pmin"] if whole.dtype == bool else list(REDUCTIONS)
     forms = []
-    for dims in layouts(blocks[0].shape, whole.shape, grid, axes):
+    for dims in layouts(shards[0].shape, whole.shape, mesh, axes):
         loose = [axis for axis in varying if not any(axis in entry for entry in dims)]
-        folds = [run for run in runs if _folds(blocks[0].shape, whole.shape, dims, run)]
+        folds = [run for run in runs if _folds(shards[0].shape, whole.shape, dims, run)]
         for chosen, run in itertools.product(itertools.product(collectives, repeat=len(loose)), (1, *folds)):
             forms.append(Form(dims, tuple(zip(chosen, loose, strict=True)), runs=run))
     for form in forms:
-        if _agree(form.settled(blocks, grid), form.pieces(whole, grid, len(blocks)), allowed):
+        if _agree(form.settled(shards, mesh), form.shards_of(whole, mesh, len(shards)), allowed):
             return form
-    sizes = [[size**power for power in (-2.0, -1.0, 0.0, 1.0, 2.0)] for size in grid.shape.values()]
+    sizes = [[size**power for power in (-2.0, -1.0, 0.0, 1.0, 2.0)] for size in mesh.shape.values()]
     for form in forms:
         if all(collective == "psum" for collective, _ in form.owed):
-            held, pieces = form.settled(blocks, grid), form.pieces(whole, grid, len(blocks))
+            held, pieces = form.settled(shards, mesh), form.shards_of(whole, mesh, len(shards))
             if found := _factor(held, pieces, allowed):
                 for factor in map(np.prod, itertools.product(*sizes)):
                     if abs(found / factor - 1) < 1e-3 and factor != 1:
@@ -81,14 +83,16 @@ def find_form(
     return None
 
 
-def difference(blocks: Blocks, whole: Array, grid: Grid, axes: Axes, allowed: float | Array) -> Difference | None:
+def difference(
+    shards: Shards, whole: Array, mesh: SimulatedMesh, axes: Axes, allowed: float | Array
+) -> Difference | None:
     """Under the layout by which least differs."""
     found = []
-    for dims in layouts(blocks[0].shape, whole.shape, grid, axes):
-        regions = [grid.region(device, whole.shape, dims) for device in range(len(blocks))]
-        found.append(compared(list(zip(range(len(blocks)), regions, blocks, strict=True)), whole, allowed))
+    for dims in layouts(shards[0].shape, whole.shape, mesh, axes):
+        regions = [mesh.region(device, whole.shape, dims) for device in range(len(shards))]
+        found.append(compared(list(zip(range(len(shards)), regions, shards, strict=True)), whole, allowed))
     least = min(filter(None, found), key=lambda one: one["differing"], default=None)
-    if least and not axes and len(distinct(blocks)) == 1:
+    if least and not axes and len(distinct(shards)) == 1:
         least["devices"] = []
     return least
 
@@ -96,10 +100,10 @@ def difference(blocks: Blocks, whole: Array, grid: Grid, axes: Axes, allowed: fl
 def compared(
     held: list[tuple[int, tuple[slice, ...], Array]], whole: Array, allowed: float | Array
 ) -> Difference | None:
-    """`held` has each device with its region of `whole` and its block. None if nothing differs."""
+    """`held` has each device with its region of `whole` and its shard. None if nothing differs."""
     wrong, devices, worst = np.zeros(whole.shape, bool), [], (0.0, [0], "", "")
-    for device, region, block in held:
-        error = tolerance.distance(block, whole[region])
+    for device, region, shard in held:
+        error = tolerance.distance(shard, whole[region])
         if (beyond := error > np.broadcast_to(allowed, whole.shape)[region]).any():
             wrong[region] |= beyond
             devices.append(device)
@@ -107,7 +111,7 @@ def compared(
             if error[at] > worst[0]:
                 starts = [part.start for part in region if isinstance(part, slice)] + [0] * len(at)
                 index = [int(offset + start) for offset, start in zip(at, starts, strict=False)]
-                worst = (error[at], index, str(block[at]), str(whole[region][at]))
+                worst = (error[at], index, str(shard[at]), str(whole[region][at]))
     if not devices:
         return None
     return Difference(
@@ -117,7 +121,7 @@ def compared(
         index=worst[1],
         held=worst[2],
         expected=worst[3],
-        factor=_factor([block for *_, block in held], [whole[region] for _, region, _ in held], float(np.min(allowed))),
+        factor=_factor([shard for *_, shard in held], [whole[region] for _, region, _ in held], float(np.min(allowed))),
     )
 
 
@@ -125,9 +129,9 @@ def is_inexact(array: Array) -> bool:
     return bool(jnp.issubdtype(array.dtype, jnp.inexact))
 
 
-def largest(blocks: Blocks) -> float:
+def largest(shards: Shards) -> float:
     """The greatest finite magnitude."""
-    sizes = (np.abs(block) for block in distinct(blocks) if block.dtype != bool)
+    sizes = (np.abs(shard) for shard in distinct(shards) if shard.dtype != bool)
     return max((float(np.max(size, initial=0, where=np.isfinite(size))) for size in sizes), default=1.0)
 
 
@@ -136,22 +140,22 @@ def _folds(local: tuple[int, ...], whole: tuple[int, ...], dims: tuple[Axes, ...
     return dim is not None and local[dim] % runs == 0
 
 
-def _agree(blocks: Blocks, pieces: Blocks, allowed: float) -> bool:
-    pairs = {(id(block), id(piece)): (block, piece) for block, piece in zip(blocks, pieces, strict=True)}
-    for block, piece in pairs.values():
-        corner = (slice(4),) * block.ndim  # most forms fail, and a few elements show it
-        for got, wanted in [(block[corner], piece[corner])] * (block.size > 4096) + [(block, piece)]:
+def _agree(shards: Shards, pieces: Shards, allowed: float) -> bool:
+    pairs = {(id(shard), id(piece)): (shard, piece) for shard, piece in zip(shards, pieces, strict=True)}
+    for shard, piece in pairs.values():
+        corner = (slice(4),) * shard.ndim  # most forms fail, and a few elements show it
+        for got, wanted in [(shard[corner], piece[corner])] * (shard.size > 4096) + [(shard, piece)]:
             if not (got == wanted).all() and (tolerance.distance(np.asarray(got), np.asarray(wanted)) > allowed).any():
                 return False
     return True
 
 
-def _factor(blocks: Blocks, pieces: Blocks, allowed: float) -> float | None:
+def _factor(shards: Shards, pieces: Shards, allowed: float) -> float | None:
     if pieces[0].dtype == bool or not pieces[0].size:
         return None
     at = np.unravel_index(np.argmax(np.abs(pieces[0])), pieces[0].shape)
-    factor = float(np.real(np.complex128(blocks[0][at]) / np.complex128(pieces[0][at])))
+    factor = float(np.real(np.complex128(shards[0][at]) / np.complex128(pieces[0][at])))
     if not np.isfinite(factor) or factor == 0:
         return None
     scaled = [np.asarray(piece * factor) for piece in pieces]
-    return factor if _agree(blocks, scaled, 2 * allowed * max(1.0, abs(factor))) else None
+    return factor if _agree(shards, scaled, 2 * allowed * max(1.0, abs(factor))) else None

@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pipeline.failures import first_line
-from pipeline.localize.limits import UntoldError
+from pipeline.localize.limits import CannotLocalizeError
 from pipeline.runtime.outputs import Array, Output, raw_bytes
 from pipeline.runtime.process_group import ProcessGroup
 
 T = TypeVar("T")
-Held = list[tuple[int, tuple[Any, ...], Array]]  # each device with its region of the whole array, and its block
+Held = list[tuple[int, tuple[Any, ...], Array]]  # each device with its region of the whole array, and its shard
 
 
 def gathered(output: Output, ranks: ProcessGroup) -> Held:
@@ -45,18 +45,18 @@ def assembled(held: Held) -> Array:
 
 
 def together(ranks: ProcessGroup, work: Callable[[], T]) -> T:
-    """Work that does not use the team. If it raises on any rank, UntoldError is raised on all."""
+    """Work that does not use the process group. If it raises on any rank, CannotLocalizeError is raised on all."""
     results, failure = [], None
     try:
         with np.errstate(all="ignore"):
             results.append(work())
-    except UntoldError as error:
+    except CannotLocalizeError as error:
         failure = str(error)
     except Exception as error:  # the verdict stands, whatever happens to its explanation
         print(f"Looking into the result failed:\n{traceback.format_exc()}", file=sys.stderr)
         failure = f"following it step by step raised {type(error).__name__}: {first_line(error).rstrip('.')}"
     if failure := next(filter(None, ranks.all_gather(failure)), None):
-        raise UntoldError(failure)
+        raise CannotLocalizeError(failure)
     return results[0]
 
 

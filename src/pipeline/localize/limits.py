@@ -1,10 +1,10 @@
-"""The time and the memory that locating may take."""
+"""The time and the memory that localizing may take."""
 
 import time
 
 
-class UntoldError(Exception):
-    """Locating cannot go on. The message completes "It cannot tell where, because ..."."""
+class CannotLocalizeError(Exception):
+    """Localizing cannot go on. The message completes "It cannot tell where, because ..."."""
 
 
 class Limits:
@@ -19,9 +19,9 @@ class Limits:
 
     def require(self, more_bytes: int = 0) -> None:
         if time.monotonic() > self._deadline:
-            raise UntoldError("the time ran out; try a smaller size, or a larger timeout_s")
+            raise CannotLocalizeError("the time ran out; try a smaller size, or a larger timeout_s")
         if more_bytes > self.free_bytes:
-            raise UntoldError("the values between the operations do not fit in memory; try a smaller size")
+            raise CannotLocalizeError("the values between the operations do not fit in memory; try a smaller size")
 
     def release(self, count: int) -> None:
         self.held_bytes -= count

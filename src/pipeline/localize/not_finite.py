@@ -7,9 +7,9 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from pipeline.localize.divergences import operation
 from pipeline.localize.forms import is_inexact
-from pipeline.localize.partings import operation
-from pipeline.localize.rehearsal import Event, Rehearsal, Value
+from pipeline.localize.simulator import Event, MeshSimulator, MeshValue
 from pipeline.localize.steps import Step
 from pipeline.results.location import NotFinite
 from pipeline.runtime.outputs import Array
@@ -43,22 +43,22 @@ def described(outputs: Sequence[tuple[str, Array]]) -> NotFinite | None:
     )
 
 
-def add_origin(found: NotFinite, rehearsal: Rehearsal, input_names: Sequence[str]) -> NotFinite:
-    nans, infinities = WeakKeyDictionary[Value, _Origin](), WeakKeyDictionary[Value, _Origin]()
+def add_origin(found: NotFinite, simulator: MeshSimulator, input_names: Sequence[str]) -> NotFinite:
+    nans, infinities = WeakKeyDictionary[MeshValue, _Origin](), WeakKeyDictionary[MeshValue, _Origin]()
     kinds, order = ((infinities, np.isinf), (nans, np.isnan)), itertools.count()
-    for (value, name), (origins, test) in itertools.product(zip(rehearsal.inputs, input_names, strict=True), kinds):
-        if is_inexact(value.blocks[0]) and test(value.blocks[0]).any():
+    for (value, name), (origins, test) in itertools.product(zip(simulator.inputs, input_names, strict=True), kinds):
+        if is_inexact(value.shards[0]) and test(value.shards[0]).any():
             origins[value] = _Origin(next(order), input=name)
 
     def watch(event: Event) -> None:
-        block = event.result.blocks[0]
-        for origins, test in kinds if is_inexact(block) else ():
-            if (hit := test(block)).any():
+        shard = event.result.shards[0]
+        for origins, test in kinds if is_inexact(shard) else ():
+            if (hit := test(shard)).any():
                 operands = _that_reach(event, hit)
                 before = _earliest(infinities, operands) if origins is nans else None
                 origins[event.result] = _earliest(origins, operands) or _Origin(next(order), event.step, after=before)
 
-    outputs = rehearsal.finish(watch)
+    outputs = simulator.finish(watch)
     origin = _earliest(nans if found["value"] == "nan" else infinities, outputs)
     if origin is None:
         return found
@@ -72,13 +72,13 @@ def add_origin(found: NotFinite, rehearsal: Rehearsal, input_names: Sequence[str
     return found
 
 
-def _that_reach(event: Event, hit: Array) -> list[Value]:
+def _that_reach(event: Event, hit: Array) -> list[MeshValue]:
     """The operands that may have given the elements in `hit`."""
     if event.step.name == "select_n":
-        which = np.broadcast_to(event.operands[0].blocks[0], hit.shape)[hit]
+        which = np.broadcast_to(event.operands[0].shards[0], hit.shape)[hit]
         return [case for number, case in enumerate(event.operands[1:]) if (which == number).any()]
     return event.operands
 
 
-def _earliest(origins: WeakKeyDictionary[Value, _Origin], values: Sequence[Value]) -> _Origin | None:
+def _earliest(origins: WeakKeyDictionary[MeshValue, _Origin], values: Sequence[MeshValue]) -> _Origin | None:
     return min((origins[value] for value in values if value in origins), key=lambda one: one.order, default=None)

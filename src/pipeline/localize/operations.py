@@ -8,19 +8,19 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from pipeline.localize.grid import Axes, Blocks, Grid, exchanged, same
-from pipeline.localize.limits import UntoldError
+from pipeline.localize.limits import CannotLocalizeError
+from pipeline.localize.mesh import Axes, Shards, SimulatedMesh, exchanged, same
 from pipeline.localize.steps import Step
 from pipeline.numerics.check_options import options_for_one_small_operation
 from pipeline.program.dtypes import is_key
 from pipeline.program.meshes import axes_of
 from pipeline.runtime.outputs import Array
 
-REDUCTIONS: dict[str, Callable[[Blocks], Any]] = {
-    "psum": lambda blocks: functools.reduce(np.add, blocks),
-    "pmean": lambda blocks: functools.reduce(np.add, blocks) / len(blocks),
-    "pmax": lambda blocks: functools.reduce(np.maximum, blocks),
-    "pmin": lambda blocks: functools.reduce(np.minimum, blocks),
+REDUCTIONS: dict[str, Callable[[Shards], Any]] = {
+    "psum": lambda shards: functools.reduce(np.add, shards),
+    "pmean": lambda shards: functools.reduce(np.add, shards) / len(shards),
+    "pmax": lambda shards: functools.reduce(np.maximum, shards),
+    "pmin": lambda shards: functools.reduce(np.minimum, shards),
 }
 COLLECTIVES = {*REDUCTIONS, "all_gather", "reduce_scatter", "all_to_all", "ppermute", "pbroadcast"}
 
@@ -49,37 +49,37 @@ _WORKS_ALONG = {
 }
 
 
-def evaluate(step: Step, operands: list[Blocks], devices: int) -> list[Blocks]:
-    grid, params = step.place.grid, step.params
+def evaluate(step: Step, operands: list[Shards], devices: int) -> list[Shards]:
+    mesh, params = step.place.mesh, step.params
     if step.name == "constant":
         return [[params["value"]] * devices]
     if step.name == "axis_index":
-        numbers = [np.asarray(number, np.int32) for number in range(grid.ways(axes_named(step)))]
-        return [[numbers[grid.index(device, axes_named(step))] for device in range(devices)]]
+        numbers = [np.asarray(number, np.int32) for number in range(mesh.ways(axes_named(step)))]
+        return [[numbers[mesh.index(device, axes_named(step))] for device in range(devices)]]
     if step.name == "enter":
-        return [grid.split(operands[0], dims_of(params["spec"]))]
+        return [mesh.sharded(operands[0], dims_of(params["spec"]))]
     if step.name == "leave":
-        return [_joined(reduced(operands[0], grid, "psum", tuple(params["spec"].unreduced)), grid, params["spec"])]
+        return [_joined(reduced(operands[0], mesh, "psum", tuple(params["spec"].unreduced)), mesh, params["spec"])]
     if step.name in COLLECTIVES:
-        groups = grid.groups(axes_named(step))
+        groups = mesh.groups(axes_named(step))
         if parts := params.get("axis_index_groups"):
             groups = [[group[position] for position in part] for group in groups for part in parts]
-        return [exchanged(blocks, groups, functools.partial(_exchange, step)) for blocks in operands]
+        return [exchanged(shards, groups, functools.partial(_exchange, step)) for shards in operands]
     known: dict[tuple[int, ...], list[Array]] = {}
     by_device = []
     for device in range(devices):
-        own = [blocks[device] for blocks in operands]
+        own = [shards[device] for shards in operands]
         key = tuple(map(id, own))
         if key not in known:
             known[key] = _computed(step, own)
         by_device.append(known[key])
-    return [list(blocks) for blocks in zip(*by_device, strict=True)]
+    return [list(shards) for shards in zip(*by_device, strict=True)]
 
 
-def reduced(blocks: Blocks, grid: Grid, collective: str, axes: Axes) -> Blocks:
+def reduced(shards: Shards, mesh: SimulatedMesh, collective: str, axes: Axes) -> Shards:
     if not axes:
-        return blocks
-    return exchanged(blocks, grid.groups(axes), lambda group: [_reduction(collective, group)] * len(group))
+        return shards
+    return exchanged(shards, mesh.groups(axes), lambda group: [_reduction(collective, group)] * len(group))
 
 
 def axes_key(step: Step) -> str:
@@ -89,8 +89,8 @@ def axes_key(step: Step) -> str:
 def axes_named(step: Step) -> Axes:
     """The mesh axes of a collective or of `axis_index`."""
     axes = axes_of(step.params[axes_key(step)])
-    if not set(axes) <= set(step.place.grid.shape):
-        raise UntoldError(f"the {step.name} at {step.place.source} also works along an axis of the array")
+    if not set(axes) <= set(step.place.mesh.shape):
+        raise CannotLocalizeError(f"the {step.name} at {step.place.source} also works along an axis of the array")
     return axes
 
 
@@ -119,11 +119,11 @@ def dims_worked_along(step: Step) -> list[int]:
     return []
 
 
-def _reduction(collective: str, group: Blocks) -> Array:
+def _reduction(collective: str, group: Shards) -> Array:
     return np.asarray(REDUCTIONS[collective](group), group[0].dtype)
 
 
-def _exchange(step: Step, group: Blocks) -> Blocks:
+def _exchange(step: Step, group: Shards) -> Shards:
     params, count = step.params, len(group)
     if step.name in REDUCTIONS:
         return [_reduction(step.name, group)] * count
@@ -133,7 +133,7 @@ def _exchange(step: Step, group: Blocks) -> Blocks:
         pieces = np.split(_reduction("psum", group), count, params["scatter_dimension"])
         return pieces if params["tiled"] else [piece.squeeze(params["scatter_dimension"]) for piece in pieces]
     if step.name == "all_to_all":
-        sent = [np.split(block, count, params["split_axis"]) for block in group]
+        sent = [np.split(shard, count, params["split_axis"]) for shard in group]
         return [np.concatenate(received, params["concat_axis"]) for received in zip(*sent, strict=True)]
     if step.name == "pbroadcast":
         return [group[params["source"]]] * count
@@ -141,15 +141,15 @@ def _exchange(step: Step, group: Blocks) -> Blocks:
     return [group[senders[device]] if device in senders else np.zeros_like(group[0]) for device in range(count)]
 
 
-def _joined(blocks: Blocks, grid: Grid, spec: jax.P) -> Blocks:
+def _joined(shards: Shards, mesh: SimulatedMesh, spec: jax.P) -> Shards:
     """Along an axis that the spec leaves out, each device goes on with its own copy, equal to the others or not."""
     for dim, axes in enumerate(dims_of(spec)):
         if axes:
-            blocks = exchanged(blocks, grid.groups(axes), functools.partial(_concatenated, dim))
-    return [blocks[0] if same(block, blocks[0]) else block for block in blocks]
+            shards = exchanged(shards, mesh.groups(axes), functools.partial(_concatenated, dim))
+    return [shards[0] if same(shard, shards[0]) else shard for shard in shards]
 
 
-def _concatenated(dim: int, group: Blocks) -> Blocks:
+def _concatenated(dim: int, group: Shards) -> Shards:
     return [np.concatenate(group, dim)] * len(group)
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from jax.extend import core
 
-from pipeline.localize.grid import Grid
-from pipeline.localize.limits import UntoldError
+from pipeline.localize.limits import CannotLocalizeError
+from pipeline.localize.mesh import SimulatedMesh
 from pipeline.program import collectives
 from pipeline.program.bodies import scan_operands
 from pipeline.program.equations import SourceSpan
@@ -29,7 +29,7 @@ _UNCHANGED = {
 class Place:
     stack: tuple[SourceSpan, ...]  # innermost first
     backward: bool = False
-    grid: Grid = field(default_factory=lambda: Grid({}))
+    mesh: SimulatedMesh = field(default_factory=lambda: SimulatedMesh({}))
     manual: tuple[str, ...] = ()  # the mesh axes along which each device has a value of its own
 
     @property
@@ -72,10 +72,10 @@ class Body:
 
 
 def steps_of(graph: Graph, devices: int) -> Body:
-    return _Reader(devices).body(graph, Place(()))
+    return _StepReader(devices).body(graph, Place(()))
 
 
-class _Reader:
+class _StepReader:
     def __init__(self, devices: int) -> None:
         self._devices = devices
         self._slots, self._numbers = itertools.count(), itertools.count()
@@ -139,19 +139,19 @@ class _Reader:
         return outputs
 
     def _shard_map(self, node: Node, inputs: list[int], place: Place) -> list[int]:
-        grid, params = Grid(dict(node.eqn.params["mesh"].shape)), node.eqn.params
-        if grid.size != self._devices:
-            raise UntoldError(f"the shard_map at {place.source} has a mesh of {grid.size} devices of its own")
-        outside = replace(place, grid=grid)
-        manual = tuple(axis for axis in grid.shape if axis in (*place.manual, *params["newly_manual_axes"]))
+        mesh, params = SimulatedMesh(dict(node.eqn.params["mesh"].shape)), node.eqn.params
+        if mesh.size != self._devices:
+            raise CannotLocalizeError(f"the shard_map at {place.source} has a mesh of {mesh.size} devices of its own")
+        outside = replace(place, mesh=mesh)
+        manual = tuple(axis for axis in mesh.shape if axis in (*place.manual, *params["newly_manual_axes"]))
         inside = replace(outside, manual=manual)
-        blocks = [
+        shards = [
             self._add("enter", [slot], inside, spec=spec, position=position, of_strategy=not place.stack)[0]
             if slot not in self._constants or any(spec)
             else slot
             for position, (slot, spec) in enumerate(zip(inputs, params["in_specs"], strict=True))
         ]
-        results = list(zip(self._inline(node.bodies[0], blocks, inside), params["out_specs"], strict=True))
+        results = list(zip(self._inline(node.bodies[0], shards, inside), params["out_specs"], strict=True))
         # The shard_map around `per_shard` has no line. What it returns is charged to the line that made it.
         made = {} if place.stack else {slot: step.place for step in self._steps for slot in step.outputs}
         return [

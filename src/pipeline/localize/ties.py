@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.localize.case import Case, Result
+from pipeline.localize.case import Case, CheckedOutput
 from pipeline.localize.forms import is_inexact, largest
 from pipeline.localize.gathering import assembled
-from pipeline.localize.grid import Blocks
+from pipeline.localize.mesh import Shards
 from pipeline.localize.operations import evaluate
-from pipeline.localize.rehearsal import Event, Rewrite
+from pipeline.localize.simulator import Event, Rewrite
 from pipeline.localize.steps import Body, Step
 from pipeline.numerics import tolerance
 from pipeline.program.dtypes import epsilon
@@ -57,17 +57,17 @@ def near_ties(case: Case, body: Body) -> Ties | None:
     coarse: dict[float, int] = {}
 
     def watch(event: Event) -> None:
-        step, block = event.step, event.result.blocks[0]
-        if is_inexact(block):
-            coarse[epsilon(block.dtype)] = coarse.get(epsilon(block.dtype), 0) | step.bit
-        if step.name in _CHOICES and is_inexact(scores := event.operands[0].blocks[0]):
+        step, shard = event.step, event.result.shards[0]
+        if is_inexact(shard):
+            coarse[epsilon(shard.dtype)] = coarse.get(epsilon(shard.dtype), 0) | step.bit
+        if step.name in _CHOICES and is_inexact(scores := event.operands[0].shards[0]):
             history = event.operands[0].history
             if history & regrouped and scores.dtype.kind != "c":
                 dim = step.params.get("dimension", step.params.get("axis", step.params.get("axes", [-1])))
                 eps = max(eps for eps, bits in coarse.items() if bits & history)
                 choices[step] = _Choice(scores, dim if isinstance(dim, int) else dim[0], eps)
-                if not is_inexact(block) and not event.path:
-                    picks[event.result.history] = step, block
+                if not is_inexact(shard) and not event.path:
+                    picks[event.result.history] = step, shard
         elif step.name in _RELABELS and event.operands[0].history in picks:
             picks[event.result.history] = picks[event.operands[0].history]
 
@@ -89,10 +89,10 @@ def near_ties(case: Case, body: Body) -> Ties | None:
     return None if certain is None else Ties(chosen[0].place.source, flipped, certain)
 
 
-def _picks_equals(choice: _Choice, indices: Array, result: Result) -> bool:
+def _picks_equals(choice: _Choice, indices: Array, result: CheckedOutput) -> bool:
     """Whether the output holds positions, none twice, whose scores are those of the reference's but for rounding."""
     held = assembled(result.held)
-    if any(not np.array_equal(held[region], block) for _, region, block in result.held):
+    if any(not np.array_equal(held[region], shard) for _, region, shard in result.held):
         return False
     scores, dim = choice.scores.astype(np.float64), choice.dim
     shape = indices.shape if indices.ndim == scores.ndim else np.expand_dims(indices, dim).shape
@@ -104,10 +104,10 @@ def _picks_equals(choice: _Choice, indices: Array, result: Result) -> bool:
     return bool((gap <= 2 * slack).all() and np.diff(np.sort(held, dim), axis=dim).all())
 
 
-def _within_reach(case: Case, body: Body, choices: dict[Step, _Choice], wrong: dict[int, Result]) -> bool | None:
+def _within_reach(case: Case, body: Body, choices: dict[Step, _Choice], wrong: dict[int, CheckedOutput]) -> bool | None:
     """True if each wrong element comes out as it is held when ties are broken at random; None if one never moves."""
-    pieces = [(position, region, block) for position, result in wrong.items() for _, region, block in result.held]
-    unexplained = [_beyond(block, wrong[n].expected[region], wrong[n], region) for n, region, block in pieces]
+    pieces = [(position, region, shard) for position, result in wrong.items() for _, region, shard in result.held]
+    unexplained = [_beyond(shard, wrong[n].expected[region], wrong[n], region) for n, region, shard in pieces]
     reach = {position: np.zeros(result.expected.shape) for position, result in wrong.items()}
     for run in range(_RUNS):
         # In pairs of opposite signs, so that every tie between two is broken both ways.
@@ -117,29 +117,29 @@ def _within_reach(case: Case, body: Body, choices: dict[Step, _Choice], wrong: d
         }
         outputs = case.on_one_device(body, rewrites).finish()
         for position, result in wrong.items():
-            moved = tolerance.distance(outputs[position].blocks[0], result.expected)
+            moved = tolerance.distance(outputs[position].shards[0], result.expected)
             reach[position] = np.maximum(reach[position], moved)
-        for number, (position, region, block) in enumerate(pieces):
-            other = outputs[position].blocks[0][region]
-            unexplained[number] = unexplained[number] & _beyond(block, other, wrong[position], region)
+        for number, (position, region, shard) in enumerate(pieces):
+            other = outputs[position].shards[0][region]
+            unexplained[number] = unexplained[number] & _beyond(shard, other, wrong[position], region)
         if not any(mask.any() for mask in unexplained):
             return True
-    for mask, (position, region, block) in zip(unexplained, pieces, strict=True):
-        error = tolerance.distance(block, wrong[position].expected[region])
+    for mask, (position, region, shard) in zip(unexplained, pieces, strict=True):
+        error = tolerance.distance(shard, wrong[position].expected[region])
         if (mask & (error > 2 * reach[position][region])).any():
             return None
     return False
 
 
 def _jittered(
-    choice: _Choice, random: np.random.Generator, sign: int, step: Step, operands: list[Blocks]
-) -> list[Blocks]:
+    choice: _Choice, random: np.random.Generator, sign: int, step: Step, operands: list[Shards]
+) -> list[Shards]:
     scores = operands[0][0]
     moved = scores.astype(np.float64) + sign * random.uniform(-1.5, 1.5, scores.shape) * choice.slack(scores)
     return evaluate(step, [[moved.astype(scores.dtype)], *operands[1:]], 1)
 
 
-def _beyond(held: Array, other: Array, result: Result, region: Any = ...) -> Array:
+def _beyond(held: Array, other: Array, result: CheckedOutput, region: Any = ...) -> Array:
     allowed: Array = result.allowed[region]
     if is_inexact(held):
         # The measured noise holds flips too, which must excuse nothing here. The jitter is in a top_k's values.

@@ -1,12 +1,12 @@
-"""An expression that needs a whole array and gets one device's piece: a sort, a roll, a softmax, a variance."""
+"""An expression that needs a whole array and gets one device's shard: a sort, a roll, a softmax, a variance."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pipeline.localize import edits
-from pipeline.localize.grid import Axes
+from pipeline.localize.divergences import Walk
+from pipeline.localize.mesh import Axes
 from pipeline.localize.operations import dims_worked_along
-from pipeline.localize.partings import Walk
 from pipeline.localize.steps import Step
 
 
@@ -15,7 +15,7 @@ class WholeLine:
     axes: Axes
     dim: int  # of the expression's operand
     ends: frozenset[Step]  # whose results leave the expression; none if it has a gradient, which would need the same
-    changes: list[edits.Change]
+    changes: list[edits.Replacement]
 
     @property
     def gather(self) -> str:
@@ -23,7 +23,7 @@ class WholeLine:
 
 
 def whole_lines(walk: Walk, step: Step) -> Iterator[WholeLine]:
-    """At most one, for the expression of a step at which the runs part."""
+    """At most one, for the expression of a step at which the runs diverge."""
     axes = _axes_missed(walk, step)
     alike = {other for other in walk.operands if other.place.stack == step.place.stack and other.place.manual}
     inner = [other for other in walk.operands if other in alike and not other.place.backward]
@@ -33,10 +33,10 @@ def whole_lines(walk: Walk, step: Step) -> Iterator[WholeLine]:
         return
     used = {source for other, seen in walk.operands.items() if other not in alike for _, source in seen}
     ends = frozenset(other for other in inner if other in used and len(inner) == len(alike))
-    keeps_split = any(walk.is_piece.get(end) for end in ends)
+    stays_sharded = any(walk.is_shard.get(end) for end in ends)
 
-    def change(found: edits.Expression) -> list[edits.Change]:
-        return edits.gather_first(found, axes, dims[0], only_array=len(entering) == 1, keeps_split=keeps_split)
+    def change(found: edits.Expression) -> list[edits.Replacement]:
+        return edits.gather_first(found, axes, dims[0], only_array=len(entering) == 1, stays_sharded=stays_sharded)
 
     yield WholeLine(axes, dims[0], ends, edits.at(step, change) if ends and len(dims) == 1 else [])
 

@@ -37,7 +37,7 @@ class Difference(TypedDict):
     factor: float | None  # where every element is that multiple of the expected one
 
 
-class Parting(TypedDict):
+class Divergence(TypedDict):
     """The first operation whose result is wrong and stays so."""
 
     source: str | None
@@ -49,7 +49,7 @@ class Parting(TypedDict):
     difference: Difference | None  # None where the other side has no value of that shape
 
 
-class Edit(TypedDict):
+class FaultEdit(TypedDict):
     source: str
     old: str
     new: str
@@ -66,14 +66,14 @@ class Fault(TypedDict):
     origin: str | None  # the line that made the value in question
     origin_backward: bool
     instead: str | None  # the collective, axes, spec or way around that the cause calls for
-    edits: list[Edit]
+    edits: list[FaultEdit]
 
 
 class Location(TypedDict):
-    parting: Parting | None
+    parting: Divergence | None
     faults: list[Fault]
     mended: bool  # run again with the faults put right, the result was right
-    untold: str | None  # why there is no parting
+    untold: str | None  # why there is no divergence
 
 
 class Excuse(TypedDict):

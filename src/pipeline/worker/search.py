@@ -25,8 +25,8 @@ from pipeline.frontends.workload.building import read_workload
 from pipeline.frontends.workload.source import FrozenSource
 from pipeline.frontends.workload.tasks import SizedWorkload
 from pipeline.layouts.anatomy import traced
+from pipeline.layouts.planner import Planned, Planner, Written, planned
 from pipeline.layouts.searching import Search
-from pipeline.layouts.trials import Planned, Trials, Written, planned
 from pipeline.layouts.writing import layouts_text
 from pipeline.program.program import Program
 from pipeline.results.files import read_json, write_atomically
@@ -52,16 +52,16 @@ class _Cell:
     def run(self) -> None:
         try:
             sized = self._sized()
-            trials = Trials(self._point, sized.context, self._written(sized), self._devices)
+            planner = Planner(self._point, sized.context, self._written(sized), self._devices)
         except Exception as error:
             self._fail(error)
             return
         own = [point for point in self._folder.manifest.points if point.id in self._request["own"]]
-        with trials.for_target():
+        with planner.for_target():
             beside = ThreadPoolExecutor(1, "own")
             planning = [beside.submit(self._plan_own, sized, point) for point in own]
             self._search = Search(
-                trials,
+                planner,
                 self._folder.manifest.config.search.keep,
                 self._left_s,
                 tell=self._tell,

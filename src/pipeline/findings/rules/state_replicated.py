@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from pipeline.findings.diagnosis import Diagnosis, Proposal, advised, and_more, line_of, subject
+from pipeline.findings.optimizer_state import replicated_state, spare_bytes
 from pipeline.findings.traffic import costly
-from pipeline.findings.twins import replicated_state, spare_bytes
 from pipeline.results.records import Collective, Record
 from pipeline.wording import format_bytes
 

@@ -22,10 +22,10 @@ from pipeline.frontends.library.subject import Subject, mesh_of, with_jit_option
 from pipeline.frontends.library.tasks import point_for
 from pipeline.frontends.workload import contract
 from pipeline.layouts.anatomy import traced
-from pipeline.layouts.jitted import Jitted
+from pipeline.layouts.jitted import JittedLayout
 from pipeline.layouts.layout import Layout
+from pipeline.layouts.planner import Planner, Written, donated_arguments
 from pipeline.layouts.searching import Found, Search
-from pipeline.layouts.trials import Trials, Written, donated_arguments
 from pipeline.ownership import UsersFiles
 from pipeline.program.meshes import build_mesh
 from pipeline.runtime.context import Context
@@ -43,7 +43,7 @@ class LaidOut(Result):
     def sentence(self) -> str:
         return self.record["layout"]["sentence"] if self.record["layout"] else ""
 
-    def apply(self, fn: Callable[..., Any], devices: Sequence[jax.Device] | None = None) -> Jitted:
+    def apply(self, fn: Callable[..., Any], devices: Sequence[jax.Device] | None = None) -> JittedLayout:
         """`fn`, jitted in this layout: on the devices given, or else on those at hand, up to the count searched."""
         return self.layout.apply(fn, jax.devices()[: self.record["devices"]] if devices is None else devices)
 
@@ -81,7 +81,7 @@ def search(
     keep: int = 5,
     budget_s: float | None = None,
 ) -> Layouts:
-    """The best ways to split `fn` over devices that need not be here, each planned and with `.apply(fn)`.
+    """The best ways to shard `fn` over devices that need not be here, each planned and with `.apply(fn)`.
 
     `mesh`, `in_specs` and `out_specs` describe the caller's own layout, which is set aside and planned as `.own`.
     If nothing fits, the one result is the nearest miss. Ctrl-C returns what has been found.
@@ -101,7 +101,7 @@ def search(
         written = Written(
             functools.partial(traced, subject.fn, subject.arguments, donate), sizes, subject.inputs(), description
         )
-        searching = Search(_trials(subject, written, files, target, count), keep, budget_s, tell=_tell)
+        searching = Search(_planner(subject, written, files, target, count), keep, budget_s, tell=_tell)
         interrupted = _run(searching)
         results = Layouts(_result(found, rank, searching, files) for rank, found in enumerate(searching.best, 1))
         results.notes = searching.notes
@@ -114,10 +114,10 @@ def search(
     return results
 
 
-def _trials(subject: Subject, written: Written, files: UsersFiles, target: str | Target, count: int) -> Trials:
+def _planner(subject: Subject, written: Written, files: UsersFiles, target: str | Target, count: int) -> Planner:
     context = Context(site_for_plan(target, count), ProcessGroup(), files)
     point = replace(point_for(subject, "jit", count, 1, context), nodes=1)
-    return Trials(point, context, written, functools.cache(lambda count: site_for_plan(target, count).devices))
+    return Planner(point, context, written, functools.cache(lambda count: site_for_plan(target, count).devices))
 
 
 def _donated(subject: Subject, sizes: dict[str, int], own: Mesh | None) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ from pipeline.findings.reading import Reading
 from pipeline.findings.rules.full_gather.operands import layout_before
 from pipeline.hlo.purposes import Purpose
 from pipeline.hlo.signature import ShardedAxes, layout_of
-from pipeline.program.equations import CONSTRAINTS, Equation, shape_of
+from pipeline.program.equations import CONSTRAINTS, Equation, is_backward, shape_of
 from pipeline.program.replay import Replay, bind
 from pipeline.results.records import Edit
 
@@ -83,7 +83,7 @@ def _in_stages(reading: Reading, purpose: Purpose, constraint: Equation) -> Iter
     def in_stages(eqn: core.JaxprEqn, inputs: list[jax.Array]) -> jax.Array:
         constrain = _FUNCTION_OF[constraint.name]
         array, specs = inputs[0], [*stages, as_spec(goal)]
-        for spec in reversed(specs) if "transpose" in str(eqn.source_info.name_stack) else specs:
+        for spec in reversed(specs) if is_backward(eqn) else specs:
             array = constrain(array, spec)
         return array
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from pipeline.findings.diagnosis import Diagnosis, subject
 from pipeline.findings.rules.wrong_result.causes import cause_sentences
-from pipeline.results.location import Difference, Location, NotFinite, Parting
+from pipeline.results.location import Difference, Divergence, Location, NotFinite
 from pipeline.results.records import Record
 from pipeline.wording import counted, first_few
 
@@ -35,7 +35,7 @@ def line_at_fault(record: Record) -> str | None:
     return next(filter(None, lines), record["source"])
 
 
-def _divergence(found: Parting) -> str:
+def _divergence(found: Divergence) -> str:
     other = "one device" if found["against"] == "one_device" else "the reference"
     place = f"{'at' if found['exact'] else 'at or before'} {operation_in_words(found)}"
     if found["iterations"]:
@@ -47,7 +47,7 @@ def _divergence(found: Parting) -> str:
     return f"It first diverges from {other} {place}."
 
 
-def operation_in_words(found: Parting | NotFinite) -> str:
+def operation_in_words(found: Divergence | NotFinite) -> str:
     return f"the `{found['operation']}` of {'the gradient of ' * found['backward']}{found['source'] or 'a library'}"
 
 

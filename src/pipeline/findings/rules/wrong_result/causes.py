@@ -1,7 +1,7 @@
 """The cause of a wrong result in words, with its fix."""
 
 from pipeline.findings.traffic import spelt_axes
-from pipeline.results.location import Edit, Fault
+from pipeline.results.location import Fault, FaultEdit
 
 _ALONG_SHARDED_DIMENSION = {
     "cumsum": "pipeline.ops.cumsum",
@@ -23,7 +23,7 @@ def cause_sentences(fault: Fault) -> tuple[str, str | None]:
     return f"{cause} {advice.replace('{}', f'`{code}`')}", code
 
 
-def _edit(edit: Edit) -> str:
+def _edit(edit: FaultEdit) -> str:
     where = f"In a copy of {edit['source']}, which one device runs too," if edit["shared"] else f"At {edit['source']},"
     return f"{where} replace `{edit['old']}` with `{edit['new']}`."
 

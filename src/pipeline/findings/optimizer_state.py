@@ -1,4 +1,4 @@
-"""State that is less split than the weights that it belongs to, found by shapes and by what the program multiplies."""
+"""Optimizer state that is less sharded than its weights, found by shapes and by what the program multiplies."""
 
 import collections
 import functools
@@ -7,7 +7,7 @@ import math
 from pipeline.findings.inputs import held_bytes, is_trifle, shard_bytes
 from pipeline.results.records import ArrayInfo, Record
 
-_WORTH_SPLITTING = 0.1  # of what a device holds of the inputs
+_WORTH_SHARDING = 0.1  # of what a device holds of the inputs
 
 
 def replicated_state(record: Record) -> list[tuple[ArrayInfo, ArrayInfo]]:
@@ -23,13 +23,13 @@ def replicated_state(record: Record) -> list[tuple[ArrayInfo, ArrayInfo]]:
         weights = [leaf for leaf in alike if leaf["multiplied"]] or [min(alike, key=_shard_elements)]
         for state in (leaf for leaf in alike if not leaf["multiplied"]):
             # State mirrors the tree of the weights, so among weights of one shape its own has the same place.
-            twin = max(weights, key=functools.partial(_common_ending, state))
-            if _shard_elements(twin) < _shard_elements(state):
-                pairs.append((state, twin))
-    # Split moments beside whole weights, as in ZeRO's first stage, look the same but for who is multiplied.
+            own = max(weights, key=functools.partial(_common_ending, state))
+            if _shard_elements(own) < _shard_elements(state):
+                pairs.append((state, own))
+    # Sharded moments beside replicated weights, as in ZeRO's first stage, look the same but for who is multiplied.
     has_weights = any(leaf["multiplied"] for leaf in inputs)
     spare = sum(spare_bytes(*pair) for pair in pairs if pair[1]["multiplied"] or not has_weights)
-    return pairs if spare >= _WORTH_SPLITTING * held_bytes(record) and not is_trifle(spare, record) else []
+    return pairs if spare >= _WORTH_SHARDING * held_bytes(record) and not is_trifle(spare, record) else []
 
 
 def spare_bytes(state: ArrayInfo, weights: ArrayInfo) -> int:

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.localize.grid import Blocks, distinct
 from pipeline.localize.limits import Limits
+from pipeline.localize.mesh import Shards, distinct
 from pipeline.localize.operations import evaluate
 from pipeline.localize.steps import Body, Step
 from pipeline.runtime.outputs import Array
@@ -20,13 +20,13 @@ from pipeline.runtime.outputs import Array
 # Comparing a value takes a few copies of it, some in double precision.
 _WORKING_COPIES = 6
 
-Rewrite = Callable[[Step, list[Blocks]], list[Blocks]]  # in the place of `evaluate`
+Rewrite = Callable[[Step, list[Shards]], list[Shards]]  # in the place of `evaluate`
 Path = tuple[tuple[Step, int, int], ...]  # for each loop or cond around a step: it, the iteration, and which body
 
 
 @dataclass(eq=False)
-class Value:
-    blocks: Blocks  # a watcher may replace them
+class MeshValue:
+    shards: Shards  # a watcher may replace them
     history: int = 0  # the bits of the steps that it came through
     producer: Step | None = None
 
@@ -38,35 +38,35 @@ class Event:
     path: Path
     step: Step
     position: int
-    operands: list[Value]
-    result: Value
+    operands: list[MeshValue]
+    result: MeshValue
 
 
-Events = Generator[Event, None, list[Value]]
+Events = Generator[Event, None, list[MeshValue]]
 
 
-class Rehearsal:
+class MeshSimulator:
     def __init__(
         self, body: Body, inputs: Sequence[Array], devices: int, limits: Limits, rewrites: Mapping[Step, Rewrite] = {}
     ) -> None:
         self._body, self._devices, self._limits, self._rewrites = body, devices, limits, rewrites
-        self.inputs = [Value([array] * devices) for array in inputs]
-        self.outputs: list[Value] = []
+        self.inputs = [MeshValue([array] * devices) for array in inputs]
+        self.outputs: list[MeshValue] = []
 
     def events(self) -> Generator[Event]:
         self.outputs = yield from self._run(self._body, self.inputs, ())
 
-    def finish(self, watch: Callable[[Event], None] = lambda _: None) -> list[Value]:
+    def finish(self, watch: Callable[[Event], None] = lambda _: None) -> list[MeshValue]:
         with np.errstate(all="ignore"):
             for event in self.events():
                 watch(event)
         return self.outputs
 
-    def computed(self, step: Step, operands: list[Blocks]) -> list[Blocks]:
+    def computed(self, step: Step, operands: list[Shards]) -> list[Shards]:
         rewrite = self._rewrites.get(step)
         return rewrite(step, operands) if rewrite else evaluate(step, operands, self._devices)
 
-    def _run(self, body: Body, inputs: Sequence[Value], path: Path) -> Events:
+    def _run(self, body: Body, inputs: Sequence[MeshValue], path: Path) -> Events:
         values = dict(zip(body.inputs, inputs, strict=True))
         for step in body.steps:
             operands = [values[slot] for slot in step.inputs]
@@ -78,16 +78,16 @@ class Rehearsal:
                     del values[slot]
         return [values[slot] for slot in body.outputs]
 
-    def _plain(self, step: Step, operands: list[Value], path: Path) -> Events:
+    def _plain(self, step: Step, operands: list[MeshValue], path: Path) -> Events:
         if step.name == "take":
             loop, iteration, _ = path[-1]
             row = loop.params["length"] - 1 - iteration if loop.params["reverse"] else iteration
-            results = [_each(lambda block: block[row, ...], operands[0].blocks)]
+            results = [_each(lambda shard: shard[row, ...], operands[0].shards)]
         else:
-            results = self.computed(step, [operand.blocks for operand in operands])
-        return (yield from self._announce(step, path, [(operands, blocks) for blocks in results]))
+            results = self.computed(step, [operand.shards for operand in operands])
+        return (yield from self._announce(step, path, [(operands, shards) for shards in results]))
 
-    def _scan(self, step: Step, operands: list[Value], path: Path) -> Events:
+    def _scan(self, step: Step, operands: list[MeshValue], path: Path) -> Events:
         first, count = step.params["consts"], step.params["carry"]
         consts, carry, stacked = operands[:first], operands[first : first + count], operands[first + count :]
         rows = []
@@ -95,54 +95,54 @@ class Rehearsal:
             results = yield from self._run(step.bodies[0], [*consts, *carry, *stacked], (*path, (step, iteration, 0)))
             carry = results[:count]
             rows.append(results[count:])
-        ends = [([value], value.blocks) for value in carry]
+        ends = [([value], value.shards) for value in carry]
         for column in zip(*(rows[::-1] if step.params["reverse"] else rows), strict=True):
-            ends.append((list(column), _each(lambda *items: np.stack(items), *(value.blocks for value in column))))
+            ends.append((list(column), _each(lambda *items: np.stack(items), *(value.shards for value in column))))
         if not rows:
             assert step.eqn is not None
             avals: list[Any] = [variable.aval for variable in step.eqn.outvars[count:]]
             ends += [([], [np.zeros(aval.shape, aval.dtype)] * self._devices) for aval in avals]
         return (yield from self._announce(step, path, ends))
 
-    def _while(self, step: Step, operands: list[Value], path: Path) -> Events:
+    def _while(self, step: Step, operands: list[MeshValue], path: Path) -> Events:
         first, second = step.params["cond_nconsts"], step.params["cond_nconsts"] + step.params["body_nconsts"]
-        carry, decisions = operands[second:], list[Value]()
+        carry, decisions = operands[second:], list[MeshValue]()
         while True:
             tested, stepped = ((*path, (step, len(decisions), body)) for body in (0, 1))
             decisions += yield from self._run(step.bodies[0], [*operands[:first], *carry], tested)
-            going = decisions[-1].blocks
-            if not any(block.any() for block in going):
-                return (yield from self._announce(step, path, [([v, *decisions], v.blocks) for v in carry]))
+            going = decisions[-1].shards
+            if not any(shard.any() for shard in going):
+                return (yield from self._announce(step, path, [([v, *decisions], v.shards) for v in carry]))
             results = yield from self._run(step.bodies[1], [*operands[first:second], *carry], stepped)
-            if not all(block.all() for block in going):  # some devices, or under vmap some rows, have finished
+            if not all(shard.all() for shard in going):  # some devices, or under vmap some rows, have finished
                 ends = [
-                    ([new, old, decisions[-1]], _each(_unless_finished, going, new.blocks, old.blocks))
+                    ([new, old, decisions[-1]], _each(_unless_finished, going, new.shards, old.shards))
                     for new, old in zip(results, carry, strict=True)
                 ]
                 results = yield from self._announce(step, (*path, (step, len(decisions) - 1, 2)), ends)
             carry = results
 
-    def _cond(self, step: Step, operands: list[Value], path: Path) -> Events:
-        taken = [int(np.clip(block, 0, len(step.bodies) - 1)) for block in operands[0].blocks]
+    def _cond(self, step: Step, operands: list[MeshValue], path: Path) -> Events:
+        taken = [int(np.clip(shard, 0, len(step.bodies) - 1)) for shard in operands[0].shards]
         results = {}
         for branch in sorted(set(taken)):
             results[branch] = yield from self._run(step.bodies[branch], operands[1:], (*path, (step, 0, branch)))
         ends = [
             (
                 [*(values[position] for values in results.values()), operands[0]],
-                [results[branch][position].blocks[device] for device, branch in enumerate(taken)],
+                [results[branch][position].shards[device] for device, branch in enumerate(taken)],
             )
             for position in range(len(step.outputs))
         ]
         return (yield from self._announce(step, path, ends))
 
-    def _announce(self, step: Step, path: Path, results: list[tuple[list[Value], Blocks]]) -> Events:
+    def _announce(self, step: Step, path: Path, results: list[tuple[list[MeshValue], Shards]]) -> Events:
         values = []
-        for position, (operands, blocks) in enumerate(results):
-            value = Value(blocks, step.bit, step)
+        for position, (operands, shards) in enumerate(results):
+            value = MeshValue(shards, step.bit, step)
             for operand in operands:
                 value.history |= operand.history
-            size = sum(block.nbytes for block in distinct(blocks))
+            size = sum(shard.nbytes for shard in distinct(shards))
             self._limits.held_bytes += size
             weakref.finalize(value, self._limits.release, size)
             values.append(value)
@@ -150,7 +150,7 @@ class Rehearsal:
         return values
 
 
-def _each(compute: Callable[..., Array], *operands: Blocks) -> Blocks:
+def _each(compute: Callable[..., Array], *operands: Shards) -> Shards:
     """For every device, but once for those that share their operands."""
     own = list(zip(*operands, strict=True))
     results = {key: compute(*arrays) for key, arrays in {tuple(map(id, arrays)): arrays for arrays in own}.items()}

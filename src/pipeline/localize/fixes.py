@@ -1,4 +1,4 @@
-"""The causes that may explain a parting, each as a change to the program that can be tried."""
+"""The causes that may explain a divergence, each as a change to the program that can be tried."""
 
 import itertools
 from collections import defaultdict
@@ -11,12 +11,12 @@ import jax
 import numpy as np
 
 from pipeline.localize import edits
-from pipeline.localize.edits import Change
+from pipeline.localize.divergences import Departure, Walk
+from pipeline.localize.edits import Replacement
 from pipeline.localize.forms import Form, layouts
-from pipeline.localize.grid import Axes, Blocks, same
+from pipeline.localize.mesh import Axes, Shards, same
 from pipeline.localize.operations import REDUCTIONS, axes_key, axes_named, dims_of, evaluate, reduced
-from pipeline.localize.partings import Departure, Walk
-from pipeline.localize.rehearsal import Rewrite
+from pipeline.localize.simulator import Rewrite
 from pipeline.localize.steps import Step
 from pipeline.localize.whole_lines import whole_lines
 from pipeline.program.equations import SourceSpan
@@ -26,26 +26,26 @@ _FEW = 4  # steps from one expression that are also tried one by one
 
 
 @dataclass(frozen=True, eq=False)
-class Repair:
+class CandidateFix:
     cause: Cause
     step: Step
     axes: Axes
     rewrites: dict[Step, Rewrite]
-    changes: list[Change] = field(default_factory=list)
+    changes: list[Replacement] = field(default_factory=list)
     origin: Step | None = None
     instead: str | None = None
     span: SourceSpan | None = None  # the call at fault, where that is not the step's own line
-    evident: bool = False  # the values show the cause, whether or not mending it is enough
+    evident: bool = False  # the values show the cause, whether or not fixing it is enough
     given: frozenset[Step] = frozenset()  # steps that get one device's result
 
 
-class Repairs:
+class CandidateFixes:
     """Those for the steps that the wrong outputs came through, the likeliest first."""
 
     def __init__(self, walk: Walk, steps: list[Step], departures: list[Departure], devices: int) -> None:
         self._walk, self._steps, self._departures, self._devices = walk, steps, departures, devices
 
-    def __iter__(self) -> Iterator[Repair]:
+    def __iter__(self) -> Iterator[CandidateFix]:
         departed = [departure.step for departure in self._departures]
         for group in self._groups(step for step in self._steps if step in self._walk.repeats):
             yield from self._summed_twice(group)
@@ -81,40 +81,40 @@ class Repairs:
             if (other.name, other.place.stack[:1], other.params.get("dimension"), other.params.get("position")) == text
         ]
 
-    def _changes(self, group: list[Step], change: Callable[[edits.Expression], list[Change]]) -> list[Change]:
+    def _changes(self, group: list[Step], change: Callable[[edits.Expression], list[Replacement]]) -> list[Replacement]:
         """Only if the group is all that the text stands for."""
         forward = {step for step in self._alike(group[0]) if step in self._steps and not step.place.backward}
         return edits.at(group[0], change) if forward <= set(group) else []
 
     def _as(self, group: list[Step], name: str | None = None, **params: Any) -> dict[Step, Rewrite]:
-        def rewrite(step: Step, operands: list[Blocks]) -> list[Blocks]:
+        def rewrite(step: Step, operands: list[Shards]) -> list[Shards]:
             changed = replace(step, name=name or step.name, params=step.params | params)
             return evaluate(changed, operands, self._devices)
 
         return dict.fromkeys(group, rewrite)
 
-    def _summed_twice(self, group: list[Step]) -> Iterator[Repair]:
+    def _summed_twice(self, group: list[Step]) -> Iterator[CandidateFix]:
         step = group[0]
         if step.name not in ("psum", "pmean"):
             return
         axes, history = axes_named(step), self._walk.repeats[step]
-        ways = step.place.grid.ways(axes) if step.name == "pmean" else 1
+        ways = step.place.mesh.ways(axes) if step.name == "pmean" else 1
         sums = [other for other in self._steps if other.bit & history and other.name in ("psum", "pmean")]
         origin = next((other for other in reversed(sums) if set(axes_named(other)) & set(axes)), None)
         if step.name == "pmean" and not (origin and origin.name == "psum" and origin.place.backward):
             return  # a mean of equal copies does no harm, unless it was meant for parts that JAX has summed unasked
 
-        def rewrite(_: Step, operands: list[Blocks]) -> list[Blocks]:
-            return [[np.asarray(block / ways, block.dtype) for block in blocks] for blocks in operands]
+        def rewrite(_: Step, operands: list[Shards]) -> list[Shards]:
+            return [[np.asarray(shard / ways, shard.dtype) for shard in shards] for shards in operands]
 
         changes = self._changes(group, lambda found: edits.drop_collective(found, step.name, axes))
         gathers = sum(other.bit for other in self._steps if other.name == "all_gather" or other in self._walk.given)
         if history & gathers and not origin:  # JAX does not know that such copies are equal
             changes = self._changes(group, partial(edits.rename_collective, name=step.name, new="pmean"))
         rewrites: dict[Step, Rewrite] = dict.fromkeys(group, rewrite if ways > 1 else lambda _, operands: operands)
-        yield Repair("summed_twice", step, axes, rewrites, changes, origin, evident=bool(origin) and ways == 1)
+        yield CandidateFix("summed_twice", step, axes, rewrites, changes, origin, evident=bool(origin) and ways == 1)
 
-    def _local(self, departure: Departure) -> Iterator[Repair]:
+    def _local(self, departure: Departure) -> Iterator[CandidateFix]:
         step = departure.step
         operands = self._walk.operands[step]
         if step.name == "div" and (count := operands[1][0]) and set(dict(count.owed)) == {"psum"}:
@@ -125,7 +125,7 @@ class Repairs:
         yield from self._offset(departure)
         for line in whole_lines(self._walk, step):
             evident = not owing
-            yield Repair(
+            yield CandidateFix(
                 "along_split_axis", step, line.axes, {}, line.changes, None, line.gather, None, evident, line.ends
             )
         if owing and step.name not in (*REDUCTIONS, "reduce_scatter"):
@@ -133,22 +133,24 @@ class Repairs:
         if step.name in ("div", "mul"):
             yield from self._recounted(step)
 
-    def _rescaled(self, departure: Departure) -> Iterator[Repair]:
+    def _rescaled(self, departure: Departure) -> Iterator[CandidateFix]:
         step, factor = departure.step, departure.form.factor if departure.form else 1.0
         ways = max(factor, 1 / factor)
 
-        def rewrite(step: Step, operands: list[Blocks]) -> list[Blocks]:
+        def rewrite(step: Step, operands: list[Shards]) -> list[Shards]:
             results = evaluate(step, operands, self._devices)
-            return [[np.asarray(block / factor, block.dtype) for block in blocks] for blocks in results]
+            return [[np.asarray(shard / factor, shard.dtype) for shard in shards] for shards in results]
 
         named = [axes_named(step)] if step.name == "reduce_scatter" else []
-        axes = next((axes for axes in (*named, *_subsets(step)) if step.place.grid.ways(axes) == ways), None)
+        axes = next((axes for axes in (*named, *_subsets(step)) if step.place.mesh.ways(axes) == ways), None)
         if axes and not step.place.backward and step.eqn and not step.bodies:
             sign = "/" if factor > 1 else "*"
             changes = edits.at(step, partial(edits.rescale, axes=axes, sign=sign))
-            yield Repair("wrong_scale", step, axes, dict.fromkeys(self._alike(step), rewrite), changes, instead=sign)
+            yield CandidateFix(
+                "wrong_scale", step, axes, dict.fromkeys(self._alike(step), rewrite), changes, instead=sign
+            )
 
-    def _weighed(self, step: Step, axes: Axes) -> Iterator[Repair]:
+    def _weighed(self, step: Step, axes: Axes) -> Iterator[CandidateFix]:
         later = (other for other in self._steps if other.number > step.number)
         mean = next((other for other in later if set(axes) <= set(_axes_combined(other))), None)
         if mean is None:
@@ -156,24 +158,26 @@ class Repairs:
         group = self._alike(step)
         for both in [False] if any(other.place.backward for other in group) else [True, False]:
 
-            def rewrite(step: Step, operands: list[Blocks], both: bool = both) -> list[Blocks]:
+            def rewrite(step: Step, operands: list[Shards], both: bool = both) -> list[Shards]:
                 total, count = operands
-                total = reduced(total, step.place.grid, "psum", axes if both else ())
-                count = reduced(count, step.place.grid, "psum" if both else "pmean", axes)
+                total = reduced(total, step.place.mesh, "psum", axes if both else ())
+                count = reduced(count, step.place.mesh, "psum" if both else "pmean", axes)
                 return evaluate(step, [total, count], self._devices)
 
-            # The gradient's division is mended by mending the line that it comes from.
+            # The gradient's division is fixed by fixing the line that it comes from.
             written = replace(step, place=replace(step.place, backward=False))
             changes = edits.at(written, partial(edits.weigh_mean, axes=axes, sum_both=both))
             instead = "psum" if both else "pmean"
-            yield Repair("mean_of_means", step, axes, dict.fromkeys(group, rewrite), changes, mean, instead, None, True)
+            yield CandidateFix(
+                "mean_of_means", step, axes, dict.fromkeys(group, rewrite), changes, mean, instead, None, True
+            )
 
-    def _completed(self, step: Step, owing: dict[Step, Form]) -> Iterator[Repair]:
+    def _completed(self, step: Step, owing: dict[Step, Form]) -> Iterator[CandidateFix]:
         """The missing reduction: where the part first arises, where it is last made, or only where it is used."""
 
-        def settle_operands(step: Step, operands: list[Blocks]) -> list[Blocks]:
+        def settle_operands(step: Step, operands: list[Shards]) -> list[Shards]:
             seen = zip(self._walk.operands[step], operands, strict=True)
-            settled = [form.settled(blocks, step.place.grid) if form else blocks for (form, _), blocks in seen]
+            settled = [form.settled(shards, step.place.mesh) if form else shards for (form, _), shards in seen]
             return evaluate(step, settled, self._devices)
 
         makers = {maker: form for maker in self._walk.makers[step] if maker and (form := self._walk.forms[maker])}
@@ -183,7 +187,9 @@ class Repairs:
         named = set(itertools.chain(*dims_of(step.params["spec"]))) if step.name == "leave" else None
         cause: Cause = "missing_reduction" if named is None or named & set(form.owed_axes) else "false_replica"
         evident = step.name == "leave" or all(collective in ("psum", "pmean") for collective, _ in form.owed)
-        found = Repair(cause, step, form.owed_axes, {}, [], origin, edits.reduced("...", form.owed), None, evident)
+        found = CandidateFix(
+            cause, step, form.owed_axes, {}, [], origin, edits.reduced("...", form.owed), None, evident
+        )
         for parts in [makers, owing] if len(makers) == len(owing) and makers != owing else [owing]:
             changes = [edits.reduce_value(producer, step, form.owed) for producer, form in parts.items()]
             if any(producer.place.backward for producer in parts):  # a gradient is reduced with all its leaves
@@ -200,8 +206,8 @@ class Repairs:
         if not step.bodies and step.name != "take":
             yield replace(found, rewrites=dict.fromkeys(self._alike(step), settle_operands))
 
-    def _settled(self, form: Form, step: Step, operands: list[Blocks]) -> list[Blocks]:
-        return [form.settled(blocks, step.place.grid) for blocks in evaluate(step, operands, self._devices)]
+    def _settled(self, form: Form, step: Step, operands: list[Shards]) -> list[Shards]:
+        return [form.settled(shards, step.place.mesh) for shards in evaluate(step, operands, self._devices)]
 
     def _gradient_parts(self, like: Form) -> dict[Step, Form]:
         """The steps of a backward pass at which such a part first arises."""
@@ -212,70 +218,70 @@ class Repairs:
         }
 
     def _owes(self, step: Step, like: Form) -> bool:
-        """Its result is such a part, or comes after the first parting, where nothing can be told."""
+        """Its result is such a part, or comes after the first divergence, where nothing can be told."""
         form = self._walk.forms[step]
         return form is None or form.owed == like.owed
 
-    def _offset(self, departure: Departure) -> Iterator[Repair]:
-        step, grid = departure.step, departure.step.place.grid
+    def _offset(self, departure: Departure) -> Iterator[CandidateFix]:
+        step, mesh = departure.step, departure.step.place.mesh
         options: list[tuple[int, Axes, int]] = []  # dimension, mesh axes, local length
         if step.name == "constant" and departure.whole is not None:  # made from positions in NumPy
-            for dims in layouts(departure.shape, departure.whole.shape, grid, step.place.manual):
-                pieces = Form(dims).pieces(departure.whole, grid, self._devices)
+            for dims in layouts(departure.shape, departure.whole.shape, mesh, step.place.manual):
+                pieces = Form(dims).shards_of(departure.whole, mesh, self._devices)
                 if any(dims) and same(pieces[0], step.params["value"]):
                     axes = tuple(itertools.chain(*dims))
-                    yield Repair("local_index", step, axes, {step: partial(_always, pieces)})
+                    yield CandidateFix("local_index", step, axes, {step: partial(_always, pieces)})
         elif step.name == "iota" and departure.whole is not None:
             dim = step.params["dimension"]
             local, whole = departure.shape[dim], departure.whole.shape[dim]
-            options = [(dim, dims[0], local) for dims in layouts((local,), (whole,), grid, step.place.manual)]
+            options = [(dim, dims[0], local) for dims in layouts((local,), (whole,), mesh, step.place.manual)]
         elif step.name in ("argmax", "argmin") and step.eqn and (form := self._walk.operands[step][0][0]):
             (dim,), operand = step.params["axes"], step.eqn.invars[0].aval
             options = [(dim, form.dims[dim], getattr(operand, "shape", ())[dim])]
         for dim, axes, length in options:
 
-            def rewrite(step: Step, operands: list[Blocks], axes: Axes = axes, length: int = length) -> list[Blocks]:
-                (blocks,) = evaluate(step, operands, self._devices)
-                return [[np.asarray(b + grid.index(device, axes) * length, b.dtype) for device, b in enumerate(blocks)]]
+            def rewrite(step: Step, operands: list[Shards], axes: Axes = axes, length: int = length) -> list[Shards]:
+                (shards,) = evaluate(step, operands, self._devices)
+                return [[np.asarray(b + mesh.index(device, axes) * length, b.dtype) for device, b in enumerate(shards)]]
 
-            if axes and all(grid.shape[axis] > 1 for axis in axes):
+            if axes and all(mesh.shape[axis] > 1 for axis in axes):
                 group = self._alike(step)
                 changes = edits.at(step, partial(edits.add_offset, axes=axes, dim=dim))
-                yield Repair("local_index", step, axes, dict.fromkeys(group, rewrite), changes)
+                yield CandidateFix("local_index", step, axes, dict.fromkeys(group, rewrite), changes)
 
-    def _recounted(self, step: Step) -> Iterator[Repair]:
-        """A constant that follows a block's shape, where the whole array's was meant."""
-        constant, grid = self._walk.operands[step][1][1], step.place.grid
+    def _recounted(self, step: Step) -> Iterator[CandidateFix]:
+        """A constant that follows a shard's shape, where the whole array's was meant."""
+        constant, mesh = self._walk.operands[step][1][1], step.place.mesh
         ratio = self._walk.ratios.get(constant, 1.0) if constant else 1.0
-        axes = next((axes for axes in _subsets(step) if grid.ways(axes) == ratio), None)
+        axes = next((axes for axes in _subsets(step) if mesh.ways(axes) == ratio), None)
         if constant and axes and step.name == "div":
             constants = [self._walk.operands[other][1][1] for other in self._alike(step)]
             group = [other for other in constants if other and self._walk.ratios.get(other) == ratio]
             value = np.asarray(constant.params["value"] * ratio, constant.params["value"].dtype)
             changes = edits.at(step, partial(edits.scale_divisor, axes=axes))
-            yield Repair("local_length", step, axes, self._as(group, value=value), changes)
+            yield CandidateFix("local_length", step, axes, self._as(group, value=value), changes)
 
-    def _other_reduction(self, group: list[Step]) -> Iterator[Repair]:
+    def _other_reduction(self, group: list[Step]) -> Iterator[CandidateFix]:
         step = group[0]
         if step.name not in REDUCTIONS:
             return
         axes, (form, origin) = axes_named(step), self._walk.operands[step][0]
         if step.name == "psum" and step.place.backward:
-            yield Repair("gradient_summed", step, axes, dict.fromkeys(group, lambda _, operands: operands))
+            yield CandidateFix("gradient_summed", step, axes, dict.fromkeys(group, lambda _, operands: operands))
         owed = [collective for collective, axis in form.owed if axis in axes] if form else []
         for name in dict.fromkeys([*owed, *{"psum": ["pmean"], "pmean": ["psum"]}.get(step.name, [])]):
             if name != step.name:
                 changes = self._changes(group, partial(edits.rename_collective, name=step.name, new=name))
-                yield Repair("wrong_reduction", step, axes, self._as(group, name), changes, origin, name)
+                yield CandidateFix("wrong_reduction", step, axes, self._as(group, name), changes, origin, name)
 
-    def _other_axes(self, group: list[Step]) -> Iterator[Repair]:
-        step, grid = group[0], group[0].place.grid
+    def _other_axes(self, group: list[Step]) -> Iterator[CandidateFix]:
+        step, mesh = group[0], group[0].place.mesh
         if step.name not in (*REDUCTIONS, "axis_index", "all_gather", "reduce_scatter", "all_to_all", "ppermute"):
             return
         old, options = axes_named(step), list(_subsets(step))
         if step.name not in REDUCTIONS:
             options = [order for axes in options for order in itertools.permutations(axes)]
-            options = [axes for axes in options if step.name == "axis_index" or grid.ways(axes) == grid.ways(old)]
+            options = [axes for axes in options if step.name == "axis_index" or mesh.ways(axes) == mesh.ways(old)]
         # Of a helper that is called several times, the call that is at fault.
         others = {span for other in self._alike(step) if other not in group for span in other.place.stack}
         spans = [span for span in step.place.stack if span not in others]
@@ -284,37 +290,37 @@ class Repairs:
                 changes = [] if step.place.backward else edits.change_axes(spans, old, axes)
                 span = changes[0].span if changes else next(iter(spans), None)
                 rewrites = self._as(group, None, **{axes_key(step): axes})
-                yield Repair("wrong_axis", step, old, rewrites, changes, None, edits.spelt(axes), span)
+                yield CandidateFix("wrong_axis", step, old, rewrites, changes, None, edits.spelt(axes), span)
 
-    def _other_direction(self, group: list[Step]) -> Iterator[Repair]:
+    def _other_direction(self, group: list[Step]) -> Iterator[CandidateFix]:
         step = group[0]
         if step.name == "ppermute":
             rewrites = self._as(group, perm=[(to, origin) for origin, to in step.params["perm"]])
             changes = self._changes(group, edits.reverse_permutation)
-            yield Repair("wrong_direction", step, axes_named(step), rewrites, changes)
+            yield CandidateFix("wrong_direction", step, axes_named(step), rewrites, changes)
 
-    def _other_spec(self, group: list[Step]) -> Iterator[Repair]:
-        step, grid = group[0], group[0].place.grid
+    def _other_spec(self, group: list[Step]) -> Iterator[CandidateFix]:
+        step, mesh = group[0], group[0].place.mesh
         if step.name == "enter":
             old = dims_of(step.params["spec"])
-            local, whole = (1,) * len(old), tuple(map(grid.ways, old))
-            axes = tuple(axis for axis in step.place.manual if grid.shape[axis] > 1)
+            local, whole = (1,) * len(old), tuple(map(mesh.ways, old))
+            axes = tuple(axis for axis in step.place.manual if mesh.shape[axis] > 1)
             yield from (
-                self._respecified(step, dims) for dims in layouts(local, whole, grid, axes) if list(dims) != old
+                self._respecified(step, dims) for dims in layouts(local, whole, mesh, axes) if list(dims) != old
             )
         elif step.name == "leave" and self._walk.operands[step][0][0] is None:
             named = set(itertools.chain(*dims_of(step.params["spec"])))
-            axes = tuple(axis for axis in step.params["manual"] if axis not in named and grid.shape[axis] > 1)
+            axes = tuple(axis for axis in step.params["manual"] if axis not in named and mesh.shape[axis] > 1)
             origin = self._walk.operands[step][0][1]
             for collective in REDUCTIONS if axes and origin else ():
                 assert origin is not None
                 form = Form((), tuple((collective, axis) for axis in axes))
                 yield replace(next(self._completed(step, {origin: form})), evident=False)
 
-    def _respecified(self, step: Step, dims: tuple[Axes, ...]) -> Repair:
+    def _respecified(self, step: Step, dims: tuple[Axes, ...]) -> CandidateFix:
         spec = jax.P(*(axes or None for axes in dims))
         axes = tuple(itertools.chain(*dims))
-        return Repair("wrong_spec", step, axes, self._as([step], spec=spec), instead=edits.spelt_spec(dims))
+        return CandidateFix("wrong_spec", step, axes, self._as([step], spec=spec), instead=edits.spelt_spec(dims))
 
 
 def _axes_combined(step: Step) -> Axes:
@@ -324,11 +330,11 @@ def _axes_combined(step: Step) -> Axes:
     return axes_named(step) if step.name in ("psum", "pmean", "all_gather") else ()
 
 
-def _always(blocks: Blocks, _step: Step, _operands: list[Blocks]) -> list[Blocks]:
-    return [list(blocks)]
+def _always(shards: Shards, _step: Step, _operands: list[Shards]) -> list[Shards]:
+    return [list(shards)]
 
 
 def _subsets(step: Step) -> Iterator[Axes]:
-    axes = [axis for axis in step.place.manual if step.place.grid.shape[axis] > 1]
+    axes = [axis for axis in step.place.manual if step.place.mesh.shape[axis] > 1]
     for count in range(1, len(axes) + 1):
         yield from itertools.combinations(axes, count)

@@ -11,13 +11,13 @@ import numpy as np
 from jax.extend import core
 
 from pipeline.localize import not_finite
-from pipeline.localize.case import Case, Result
+from pipeline.localize.case import Case, CheckedOutput
 from pipeline.localize.compiler import Compiled
-from pipeline.localize.faults import OwnStream, Search
+from pipeline.localize.faults import FaultFinder, OwnStream
 from pipeline.localize.forms import is_inexact
 from pipeline.localize.gathering import Held, assembled, decided, gathered, together
-from pipeline.localize.limits import Limits, UntoldError
-from pipeline.localize.rehearsal import Rehearsal
+from pipeline.localize.limits import CannotLocalizeError, Limits
+from pipeline.localize.simulator import MeshSimulator
 from pipeline.localize.steps import Body, steps_of
 from pipeline.localize.ties import Ties, near_ties
 from pipeline.numerics import tolerance
@@ -52,19 +52,19 @@ def localize(
     )
     if is_finite and verdict.status != "wrong":
         return verdict
-    inquiry = _Inquiry(comparison, min(_TIME_SHARE * remaining_s, _LONGEST_S))
+    localizer = _Localizer(comparison, min(_TIME_SHARE * remaining_s, _LONGEST_S))
     if verdict.status == "wrong":
         try:
-            found = inquiry.explanation()
-        except UntoldError as error:
+            found = localizer.explanation()
+        except CannotLocalizeError as error:
             found = Location(parting=None, faults=[], mended=False, untold=str(error))
         verdict = _explained(verdict, found)
-    if not is_finite and (evidence := inquiry.not_finite()):
+    if not is_finite and (evidence := localizer.not_finite()):
         verdict = _with_not_finite(verdict, evidence, expected)
     return verdict
 
 
-class _Inquiry:
+class _Localizer:
     def __init__(self, comparison: Comparison, seconds: float) -> None:
         self._comparison, self._problem, self._ranks = comparison, comparison.problem, comparison.problem.ranks
         self._is_user_file = comparison.problem.context.is_user_file
@@ -73,16 +73,18 @@ class _Inquiry:
     def explanation(self) -> Location | OwnStream | Ties:
         comparison = self._comparison
         if not self._alone(lambda: [o.path for o in comparison.outputs] == [o.path for o in self._answer.outputs]):
-            raise UntoldError("the two results have different leaves")
+            raise CannotLocalizeError("the two results have different leaves")
         inputs = self._inputs
         held = [gathered(output, self._ranks) for output in comparison.outputs]
         case = cache(lambda: self._case(inputs, held))
         if found := self._alone(lambda: self._in_the_text(case())):
             return found
         if comparison.rounds_coarsely:
-            raise UntoldError("it comes out right when it is run one operation at a time, which rounds otherwise")
+            raise CannotLocalizeError(
+                "it comes out right when it is run one operation at a time, which rounds otherwise"
+            )
         if not comparison.executable.is_compiled:
-            raise UntoldError("it comes out right when it is traced, so look at what it does on the host")
+            raise CannotLocalizeError("it comes out right when it is traced, so look at what it does on the host")
 
         def accepts(position: int, held: Held) -> bool:
             whole, result = assembled(held), case().results[position]
@@ -102,13 +104,13 @@ class _Inquiry:
         return compiled.locate()
 
     def not_finite(self) -> NotFinite | None:
-        """In the reference as it is written, or else in the widened one."""
+        """In the reference as it is written, or else in the upcast one."""
         try:
             found, in_float32 = self._alone(self._described)
-        except UntoldError:
+        except CannotLocalizeError:
             return None
         if found is not None:
-            with contextlib.suppress(UntoldError):
+            with contextlib.suppress(CannotLocalizeError):
                 inputs = self._inputs
                 return self._alone(lambda: self._with_origin(found, inputs, in_float32=in_float32))
         return found
@@ -121,7 +123,9 @@ class _Inquiry:
 
     def _with_origin(self, found: NotFinite, inputs: list[Array], *, in_float32: bool) -> NotFinite:
         for body in filter(None, (trace() for trace in self._references(in_float32=in_float32))):
-            found = not_finite.add_origin(found, Rehearsal(body, inputs, 1, self._limits), self._problem.inputs.paths)
+            found = not_finite.add_origin(
+                found, MeshSimulator(body, inputs, 1, self._limits), self._problem.inputs.paths
+            )
             if found["operation"] or found["input"]:
                 break
         return found
@@ -131,10 +135,10 @@ class _Inquiry:
         reference = next(filter(None, (trace() for trace in case.references)), None)
         if reference and (ties := near_ties(case, reference)):
             return ties
-        outputs = case.rehearsal().finish()
+        outputs = case.simulator().finish()
         wrong = [position for position in case.wrong_among(outputs) if case.results[position].error]
         del outputs
-        return Search(case, wrong).run() if wrong else None
+        return FaultFinder(case, wrong).run() if wrong else None
 
     def _case(self, inputs: list[Array], held: list[Held]) -> Case:
         comparison, answer, results = self._comparison, self._answer, []
@@ -143,7 +147,7 @@ class _Inquiry:
             scale = tolerance.extent(whole).length / max(1, whole.size) ** 0.5
             allowed = comparison.rule.allowance(whole, noise, noise.elements if noise else None, scale)
             is_misshapen = (tuple(output.shape), output.dtype) != (tuple(expected.shape), expected.dtype)
-            results.append(Result(output.path, blocks, is_misshapen, whole, np.asarray(allowed)))
+            results.append(CheckedOutput(output.path, blocks, is_misshapen, whole, np.asarray(allowed)))
         devices = self._program.mesh.size
         return Case(
             devices=devices,

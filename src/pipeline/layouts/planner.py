@@ -43,7 +43,7 @@ class Written:
     description: Description
 
 
-class Trials:
+class Planner:
     def __init__(
         self,
         point: Point,

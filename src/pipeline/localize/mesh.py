@@ -10,12 +10,12 @@ import numpy as np
 
 from pipeline.runtime.outputs import Array
 
-Blocks = list[Array]  # devices that hold the same usually share one array
+Shards = list[Array]  # devices that hold the same usually share one array
 Axes = tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Grid:
+class SimulatedMesh:
     shape: dict[str, int]
 
     @property
@@ -40,16 +40,16 @@ class Grid:
         groups: list[list[int]] = numbers.reshape(-1, self.ways(axes)).tolist()
         return groups
 
-    def varies(self, blocks: Blocks, axis: str) -> bool:
-        return not all(same(blocks[group[0]], blocks[other]) for group in self.groups([axis]) for other in group[1:])
+    def varies(self, shards: Shards, axis: str) -> bool:
+        return not all(same(shards[group[0]], shards[other]) for group in self.groups([axis]) for other in group[1:])
 
     def region(self, device: int, shape: Sequence[int], dims: Sequence[Axes]) -> tuple[Any, ...]:
-        """Where a device's block lies in an array of that shape, whose dimensions are split over those axes."""
+        """Where a device's shard lies in an array of that shape, whose dimensions are sharded over those axes."""
         lengths = [length // self.ways(axes) for length, axes in zip(shape, dims, strict=False)]
         starts = [self.index(device, axes) * length for length, axes in zip(lengths, dims, strict=False)]
         return (*(slice(start, start + length) for start, length in zip(starts, lengths, strict=True)), ...)
 
-    def split(self, wholes: Blocks, dims: Sequence[Axes]) -> Blocks:
+    def sharded(self, wholes: Shards, dims: Sequence[Axes]) -> Shards:
         cut: dict[tuple[int, int], Array] = {}
         axes = [axis for entry in dims for axis in entry]
         return [
@@ -62,20 +62,20 @@ class Grid:
         return [dict(zip(self.shape, place, strict=True)) for place in np.ndindex(*self.shape.values())]
 
 
-def exchanged(blocks: Blocks, groups: Sequence[Sequence[int]], exchange: Callable[[Blocks], Blocks]) -> Blocks:
-    """What each device holds after `exchange` has turned its group's blocks into new ones."""
-    results, known = list(blocks), {}
+def exchanged(shards: Shards, groups: Sequence[Sequence[int]], exchange: Callable[[Shards], Shards]) -> Shards:
+    """What each device holds after `exchange` has turned its group's shards into new ones."""
+    results, known = list(shards), {}
     for group in groups:
-        key = tuple(id(blocks[device]) for device in group)
+        key = tuple(id(shards[device]) for device in group)
         if key not in known:
-            known[key] = exchange([blocks[device] for device in group])
-        for device, block in zip(group, known[key], strict=True):
-            results[device] = block
+            known[key] = exchange([shards[device] for device in group])
+        for device, shard in zip(group, known[key], strict=True):
+            results[device] = shard
     return results
 
 
-def distinct(blocks: Blocks) -> Blocks:
-    return list({id(block): block for block in blocks}.values())
+def distinct(shards: Shards) -> Shards:
+    return list({id(shard): shard for shard in shards}.values())
 
 
 def same(one: Array, other: Array) -> bool:
