@@ -74,8 +74,8 @@ def test_the_result_joins_the_mesh_in_context():
         (lambda: ops.assemble(on(0, 1), axis=2), ValueError, "out of range"),
         (lambda: ops.assemble(on(0, 1), sharding=rows()), ValueError, "one piece on each"),
         (lambda: ops.assemble(on(1, 0), sharding=rows(2)), ValueError, "pass them in that order"),
-        (lambda: ops.assemble(on(0, 1), axis=1, sharding=rows(2)), ValueError, "does not split axis 1"),
-        (lambda: ops.assemble(on(0, 1), sharding=NamedSharding(mesh_of(2), P())), ValueError, "does not split"),
+        (lambda: ops.assemble(on(0, 1), axis=1, sharding=rows(2)), ValueError, "does not shard axis 1"),
+        (lambda: ops.assemble(on(0, 1), sharding=NamedSharding(mesh_of(2), P())), ValueError, "does not shard"),
         (lambda: jax.jit(ops.assemble)(on(0)), TypeError, "outside jit"),
     ],
 )

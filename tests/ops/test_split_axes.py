@@ -156,7 +156,7 @@ def test_a_second_call_compiles_nothing():
         (lambda x: ops.top_k(np.zeros(7), 1, sharding=x.sharding), "ops.shard"),
         (lambda x: ops.fftn(x, axes=(0, -2)), "twice"),
         (lambda x: ops.fftn(x, (8,), (0, 1)), "each needs"),
-        (lambda x: ops.fftn(x, (6, 4)), "cannot split"),
+        (lambda x: ops.fftn(x, (6, 4)), "cannot shard"),
         (lambda x: ops.fftn(np.zeros(8), (16,), sharding=x.sharding), "pad it first"),
         (lambda x: ops.fftn(x, norm="unit"), "ortho"),
     ],

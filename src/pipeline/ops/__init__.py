@@ -2,11 +2,11 @@
 
 at, update_slice   write into a sharded array without gathering it
 assemble           one array from per-device pieces, on the same buffers
-concatenate        join along a split axis, sending each element at most once
-cumsum, top_k      along a split axis, sending bytes that do not grow with it
-fftn, ifftn        along split axes, without gathering the array
+concatenate        join along a sharded axis, sending each element at most once
+cumsum, top_k      along a sharded axis, sending bytes that do not grow with it
+fftn, ifftn        along sharded axes, without gathering the array
 shard, Padded      any length on any number of devices
-map                a function over any number of items, split evenly or from a queue
+map                a function over any number of items, divided evenly or from a queue
 """
 
 from pipeline.ops.assembly import assemble

@@ -10,8 +10,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from pipeline.ops.layout import Layout, ShardingLike, as_named, checked_axis, is_eager, line_of, split_over
 from pipeline.ops.spmd import CACHED_PROGRAMS, program
+from pipeline.ops.tiling import ShardingLike, Tiling, as_named, checked_axis, is_eager, line_of, sharded_over
 
 _UNUSED, _REFUSED = -1, -2  # what a device reports in place of its piece's position
 
@@ -20,7 +20,7 @@ def assemble(pieces: Iterable[jax.Array], *, axis: int = 0, sharding: ShardingLi
     """Pieces of one shape, each on a device of its own, joined along `axis` in the order given. Nothing is copied.
 
     Every process passes its own pieces, which follow those of the processes before it. With `sharding`, the pieces
-    are its blocks: one for each of its devices in this process, in row-major order, replicas included. Replicas must
+    are its shards: one for each of its devices in this process, in row-major order, replicas included. Replicas must
     be equal; they are not compared, since that would read them. Without `sharding`, the mesh is the pieces' devices in
     order: the one in context if it is that, else a new one with the axis "x".
     """
@@ -34,7 +34,7 @@ def assemble(pieces: Iterable[jax.Array], *, axis: int = 0, sharding: ShardingLi
         devices = _devices_of(pieces)
         axis = checked_axis(axis, pieces[0].ndim)
         if named is not None:
-            _check_fit(Layout.of(named, pieces[0].ndim), devices, axis)
+            _check_fit(Tiling.of(named, pieces[0].ndim), devices, axis)
     except (TypeError, ValueError):
         if shared:
             _exchange(everyone, lambda device: (_REFUSED, 0))  # or the other processes would wait for ever
@@ -42,15 +42,15 @@ def assemble(pieces: Iterable[jax.Array], *, axis: int = 0, sharding: ShardingLi
 
     if shared:
         devices = _agree(everyone, devices, f"shape {pieces[0].shape}, type {pieces[0].dtype} and axis {axis}")
-    layout = Layout.of(split_over(line_of(devices), axis) if named is None else named, pieces[0].ndim)
-    shape = tuple(length * layout.blocks(other) for other, length in enumerate(pieces[0].shape))
-    return jax.make_array_from_single_device_arrays(shape, layout.sharding, pieces)
+    tiling = Tiling.of(sharded_over(line_of(devices), axis) if named is None else named, pieces[0].ndim)
+    shape = tuple(length * tiling.shards(other) for other, length in enumerate(pieces[0].shape))
+    return jax.make_array_from_single_device_arrays(shape, tiling.sharding, pieces)
 
 
-def _devices_of(pieces: Sequence[Any]) -> list[Any]:
+def _devices_of(pieces: Sequence[Any]) -> list[jax.Device]:
     if not pieces:
         raise ValueError("ops.assemble needs at least one piece from every process.")
-    holders: dict[Any, int] = {}
+    holders: dict[jax.Device, int] = {}
     for number, piece in enumerate(pieces):
         if not isinstance(piece, jax.Array):
             raise TypeError(f"piece {number} is a {type(piece).__name__}; place it with jax.device_put(piece, device).")
@@ -76,28 +76,28 @@ def _devices_of(pieces: Sequence[Any]) -> list[Any]:
     return list(holders)
 
 
-def _check_fit(layout: Layout, devices: list[Any], axis: int) -> None:
+def _check_fit(tiling: Tiling, devices: list[jax.Device], axis: int) -> None:
     """The pieces must already be where the sharding wants them."""
-    blocks = tuple(layout.blocks(other) for other in range(len(layout.splits)))
-    indices = layout.sharding.addressable_devices_indices_map(blocks)
-    block_of = {device: tuple(part.start or 0 for part in index or ()) for device, index in indices.items()}
-    in_order = sorted(block_of, key=block_of.__getitem__)
-    if set(devices) != set(block_of):
+    shards = tuple(tiling.shards(other) for other in range(len(tiling.partitions)))
+    indices = tiling.sharding.addressable_devices_indices_map(shards)
+    shard_of = {device: tuple(part.start or 0 for part in index or ()) for device, index in indices.items()}
+    in_order = sorted(shard_of, key=shard_of.__getitem__)
+    if set(devices) != set(shard_of):
         raise ValueError(f"the sharding needs one piece on each of {in_order}, but the pieces are on {devices}.")
 
-    split_axes = sum(count > 1 for count in blocks)
-    if not layout.splits[axis] and len(layout.sharding.device_set) > 1 and (axis or not any(layout.splits)):
-        raise ValueError(f"{layout.spec} does not split axis {axis}, along which the pieces are joined; split it.")
-    given = list(dict.fromkeys(block_of[device] for device in devices))
-    tiles_in_mesh_order = split_axes > 1 and devices == list(block_of)
+    sharded_axes = sum(count > 1 for count in shards)
+    if not tiling.partitions[axis] and len(tiling.sharding.device_set) > 1 and (axis or not any(tiling.partitions)):
+        raise ValueError(f"{tiling.spec} does not shard axis {axis}, along which the pieces are joined; shard it.")
+    given = list(dict.fromkeys(shard_of[device] for device in devices))
+    tiles_in_mesh_order = sharded_axes > 1 and devices == list(shard_of)
     if given != sorted(given) and not tiles_in_mesh_order:
         raise ValueError(
-            f"the pieces are on {devices}, but the sharding orders its blocks as {in_order}; "
+            f"the pieces are on {devices}, but the sharding orders its shards as {in_order}; "
             "pass them in that order, build the mesh in theirs, or leave sharding= out."
         )
 
 
-def _agree(everyone: list[Any], mine: list[Any], description: str) -> list[Any]:
+def _agree(everyone: list[jax.Device], mine: list[jax.Device], description: str) -> list[jax.Device]:
     """The devices of every process's pieces, in order, once it is known that all pieces are alike."""
     digest = zlib.crc32(description.encode()) >> 1
     reports = _exchange(everyone, lambda device: (mine.index(device) if device in mine else _UNUSED, digest))
@@ -114,11 +114,13 @@ def _agree(everyone: list[Any], mine: list[Any], description: str) -> list[Any]:
     return sorted(used, key=lambda device: (device.process_index, reports[device][0]))
 
 
-def _exchange(everyone: list[Any], report: Callable[[Any], tuple[int, int]]) -> dict[Any, list[int]]:
+def _exchange(
+    everyone: list[jax.Device], report: Callable[[jax.Device], tuple[int, int]]
+) -> dict[jax.Device, list[int]]:
     """Two integers from every device, in every process."""
     mesh = Mesh(np.array(everyone), ("x",))
     rows = [jax.device_put(np.array([report(device)], np.int32), device) for device in mesh.local_devices]
-    table = jax.make_array_from_single_device_arrays((mesh.size, 2), split_over(mesh), rows)
+    table = jax.make_array_from_single_device_arrays((mesh.size, 2), sharded_over(mesh), rows)
     return dict(zip(everyone, np.asarray(_replicator(mesh)(table)).tolist(), strict=True))
 
 

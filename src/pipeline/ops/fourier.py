@@ -1,4 +1,4 @@
-"""`fftn` and `ifftn`: Fourier transforms along split axes, by all-to-alls."""
+"""`fftn` and `ifftn`: Fourier transforms along sharded axes, by all-to-alls."""
 
 import functools
 import operator
@@ -12,8 +12,8 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from pipeline.ops.layout import Layout, MeshAxes, ShardingLike, checked_axis
-from pipeline.ops.spmd import CACHED_PROGRAMS, per_block, placed, program, with_layout
+from pipeline.ops.spmd import CACHED_PROGRAMS, per_shard, placed, program, with_tiling
+from pipeline.ops.tiling import MeshAxes, ShardingLike, Tiling, checked_axis
 
 Integers = Sequence[int] | None
 
@@ -26,12 +26,12 @@ def fftn(
     *,
     sharding: ShardingLike | None = None,
 ) -> jax.Array:
-    """`jnp.fft.fftn`, with the result split as `a` is. Under `jit` or `grad`, pass `sharding`.
+    """`jnp.fft.fftn`, with the result sharded as `a` is. Under `jit` or `grad`, pass `sharding`.
 
-    For a split axis, the devices share out the lines along it and hand them back: two all-to-alls. Too few lines to
+    For a sharded axis, the devices share out the lines along it and hand them back: two all-to-alls. Too few lines to
     share out, as in one long signal, take three, and `s` cannot change their length.
     """
-    return _transform(*with_layout(a, sharding, "fftn"), s, axes, _Direction(False, norm))
+    return _transform(*with_tiling(a, sharding, "fftn"), s, axes, _Direction(False, norm))
 
 
 def ifftn(
@@ -42,8 +42,8 @@ def ifftn(
     *,
     sharding: ShardingLike | None = None,
 ) -> jax.Array:
-    """`jnp.fft.ifftn`, with the result split as `a` is. Under `jit` or `grad`, pass `sharding`."""
-    return _transform(*with_layout(a, sharding, "ifftn"), s, axes, _Direction(True, norm))
+    """`jnp.fft.ifftn`, with the result sharded as `a` is. Under `jit` or `grad`, pass `sharding`."""
+    return _transform(*with_tiling(a, sharding, "ifftn"), s, axes, _Direction(True, norm))
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class _Direction:
         return transform(x, tuple(lengths.values()), tuple(lengths), self.norm)
 
 
-def _transform(array: Any, layout: Layout, s: Integers, axes: Integers, direction: _Direction) -> jax.Array:
+def _transform(array: Any, tiling: Tiling, s: Integers, axes: Integers, direction: _Direction) -> jax.Array:
     if axes is None:
         axes = range(array.ndim) if s is None else range(-len(s), 0)
     axes = [checked_axis(axis, array.ndim) for axis in axes]
@@ -66,41 +66,41 @@ def _transform(array: Any, layout: Layout, s: Integers, axes: Integers, directio
     if len(lengths) != len(axes) or min(lengths, default=1) < 1 or not array.size:
         raise ValueError(f"cannot transform axes {axes} of {array.shape} to lengths {lengths}; each needs 1 or more.")
     wanted = dict(zip(axes, lengths, strict=True))
-    layout.require_even([wanted.get(axis, length) for axis, length in enumerate(array.shape)], "the result")
-    result: jax.Array = _transformer(layout, tuple(wanted.items()), direction)(placed(array, layout.sharding))
+    tiling.require_even([wanted.get(axis, length) for axis, length in enumerate(array.shape)], "the result")
+    result: jax.Array = _transformer(tiling, tuple(wanted.items()), direction)(placed(array, tiling.sharding))
     return result
 
 
 @functools.lru_cache(CACHED_PROGRAMS)
-def _transformer(layout: Layout, lengths: tuple[tuple[int, int], ...], direction: _Direction) -> Callable[..., Any]:
-    whole = {axis: length for axis, length in lengths if layout.blocks(axis) == 1}
+def _transformer(tiling: Tiling, lengths: tuple[tuple[int, int], ...], direction: _Direction) -> Callable[..., Any]:
+    unsharded = {axis: length for axis, length in lengths if tiling.shards(axis) == 1}
 
-    def local(block: jax.Array) -> jax.Array:
-        if whole:
-            block = direction.along(block, whole)
+    def local(shard: jax.Array) -> jax.Array:
+        if unsharded:
+            shard = direction.along(shard, unsharded)
         for axis, length in lengths:
-            if axis not in whole:
-                block = jnp.moveaxis(block, axis, -1)
-                lines = _split_lines(block.reshape(-1, block.shape[-1]), length, layout, axis, direction)
-                block = jnp.moveaxis(lines.reshape(*block.shape[:-1], -1), -1, axis)
-        return block
+            if axis not in unsharded:
+                shard = jnp.moveaxis(shard, axis, -1)
+                lines = _sharded_lines(shard.reshape(-1, shard.shape[-1]), length, tiling, axis, direction)
+                shard = jnp.moveaxis(lines.reshape(*shard.shape[:-1], -1), -1, axis)
+        return shard
 
-    return program(per_block(local, layout.mesh, (layout.spec,), layout.spec), layout.sharding, layout.mesh)
+    return program(per_shard(local, tiling.mesh, (tiling.spec,), tiling.spec), tiling.sharding, tiling.mesh)
 
 
-def _split_lines(lines: jax.Array, length: int, layout: Layout, axis: int, direction: _Direction) -> jax.Array:
+def _sharded_lines(lines: jax.Array, length: int, tiling: Tiling, axis: int, direction: _Direction) -> jax.Array:
     """The transforms of rows that are spread over the devices, of which each holds a piece."""
-    names, blocks = layout.splits[axis], layout.blocks(axis)
+    names, shards = tiling.partitions[axis], tiling.shards(axis)
     count, piece = lines.shape
-    if -count % blocks <= count / 2:  # else two all-to-alls with padding would send more than three without
+    if -count % shards <= count / 2:  # else two all-to-alls with padding would send more than three without
         return _dealt_out(lines, length, names, direction)
-    if length != piece * blocks:
+    if length != piece * shards:
         raise ValueError(
             f"s cannot change the length of axis {axis}, since the other axes are too short to share out among "
-            f"{blocks} devices; pad it first, as with ops.concatenate."
+            f"{shards} devices; pad it first, as with ops.concatenate."
         )
     # Cooley and Tukey's step: short transforms across the devices, a turn of phase, and a long one on each device.
-    across = _dealt_out(lines.reshape(-1, 1), blocks, names, direction).reshape(lines.shape)
+    across = _dealt_out(lines.reshape(-1, 1), shards, names, direction).reshape(lines.shape)
     real = jnp.finfo(across.dtype).dtype
     turn = (1 if direction.inverse else -1) * 2 * np.pi / length * lax.axis_index(names).astype(real)
     turned = across * jnp.exp(1j * (turn * jnp.arange(piece, dtype=real)))
@@ -108,7 +108,7 @@ def _split_lines(lines: jax.Array, length: int, layout: Layout, axis: int, direc
 
 
 def _dealt_out(lines: jax.Array, length: int, names: MeshAxes, direction: _Direction) -> jax.Array:
-    """Each device takes some rows whole, transforms them, and gives the pieces back."""
+    """Each device takes some rows in full, transforms them, and gives the pieces back."""
     padded = jnp.pad(lines, [(0, -len(lines) % lax.axis_size(names)), (0, 0)])
     transformed = direction.along(lax.all_to_all(padded, names, 0, 1, tiled=True), {1: length})
     pieces: jax.Array = lax.all_to_all(transformed, names, 1, 0, tiled=True)

@@ -8,17 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pipeline.ops.layout import is_traced
 from pipeline.ops.spmd import as_array
+from pipeline.ops.tiling import is_traced
 
 
 @dataclass(frozen=True)
-class Whole:
+class FullSlice:
     """Every position, in order."""
 
 
 @dataclass(frozen=True)
-class Span:
+class StridedSlice:
     """`count` positions, `step` apart. The lowest is an operand, so moving a span compiles nothing."""
 
     count: int
@@ -36,7 +36,7 @@ class Points:
 class Selection:
     """The static part of an index."""
 
-    axes: tuple[Whole | Span | Points, ...]
+    axes: tuple[FullSlice | StridedSlice | Points, ...]
     shape: tuple[int, ...]  # of x[index]
     origins: tuple[int | Literal["points", "new"], ...]  # for each axis of x[index], the axis of x that it runs along
 
@@ -44,7 +44,7 @@ class Selection:
 def select(index: Any, shape: tuple[int, ...]) -> tuple[Selection, tuple[Any, ...]]:
     """An index as a selection and, for each axis, its operand: None, a span's start or an integer array."""
     entries = _entries(index, shape)
-    axes: list[Whole | Span | Points] = []
+    axes: list[FullSlice | StridedSlice | Points] = []
     operands: list[Any] = []
     result: list[tuple[Any, int]] = []
     advanced: list[int] = []  # where integers and arrays stand among the entries
@@ -63,7 +63,7 @@ def select(index: Any, shape: tuple[int, ...]) -> tuple[Selection, tuple[Any, ..
             if not advanced:
                 points_at = len(result)
             advanced.append(place)
-            axes.append(Points() if np.ndim(entry) else Span(1))
+            axes.append(Points() if np.ndim(entry) else StridedSlice(1))
             operands.append(index_operand(entry, shape[axis]))
 
     if advanced:
@@ -91,10 +91,10 @@ def index_operand(index: Any, length: int) -> Any:
         return np.asarray(max(-length - 1, min(index, length)), index_dtype(length))
     if not jnp.issubdtype(index.dtype, jnp.integer):
         raise TypeError(f"an index must be an integer, not {index.dtype}; convert it with astype(int).")
-    return index if isinstance(index, jax.Array) else narrowed(index, length, np)
+    return index if isinstance(index, jax.Array) else as_index_dtype(index, length, np)
 
 
-def narrowed(index: Any, length: int, xp: Any) -> Any:
+def as_index_dtype(index: Any, length: int, xp: Any) -> Any:
     """Indices in the working type. Those out of range stay so, which a plain cast would not ensure."""
     limits = np.iinfo(index.dtype)
     low, high = (np.asarray(bound, index.dtype) for bound in (max(-length - 1, limits.min), min(length, limits.max)))
@@ -151,13 +151,13 @@ def _positions(entry: slice, length: int) -> range:
     return range(length)[slice(*(None if bound is None else operator.index(bound) for bound in bounds))]
 
 
-def _span(positions: range, length: int) -> tuple[Whole | Span, Any]:
+def _span(positions: range, length: int) -> tuple[FullSlice | StridedSlice, Any]:
     if positions == range(length):
-        return Whole(), None
+        return FullSlice(), None
     if len(positions) <= 1:
-        return Span(len(positions)), index_operand(positions.start, length)
+        return StridedSlice(len(positions)), index_operand(positions.start, length)
     lowest = min(positions[0], positions[-1])
-    return Span(len(positions), abs(positions.step), positions.step < 0), index_operand(lowest, length)
+    return StridedSlice(len(positions), abs(positions.step), positions.step < 0), index_operand(lowest, length)
 
 
 def _broadcast(shapes: list[tuple[int, ...]]) -> tuple[int, ...]:

@@ -31,7 +31,7 @@ class Raw:
 
 
 @dataclass(frozen=True, eq=False)
-class Function:
+class ItemFunction:
     """A user's function on one raw item, and the programs built from it, which live as long as it does."""
 
     reference: Callable[[], Any]  # weak, or the cache would keep alive every array that the function closes over
@@ -40,7 +40,7 @@ class Function:
     keys: KeyTypes
 
     @classmethod
-    def of(cls, fn: Callable[[Any], Any], structure: Any, keys: KeyTypes) -> "Function":
+    def of(cls, fn: Callable[[Any], Any], structure: Any, keys: KeyTypes) -> "ItemFunction":
         weak = weakref.WeakMethod if inspect.ismethod(fn) else weakref.ref
         try:
             reference = weak(fn, lambda dead, forget=_KNOWN.pop: forget(dead, None))  # type: ignore[misc]
@@ -68,13 +68,13 @@ def as_raw(leaves: list[Any]) -> tuple[list[Any], KeyTypes]:
     return [leaf if impl is None else jax.random.key_data(leaf) for leaf, impl in zip(leaves, keys, strict=True)], keys
 
 
-def result_shapes(function: Function, items: list[Any]) -> Any:
+def result_shapes(function: ItemFunction, items: list[Any]) -> Any:
     """The shapes and types of one item's result."""
     one = [jax.ShapeDtypeStruct(leaf.shape[1:], jax.dtypes.canonicalize_dtype(leaf.dtype)) for leaf in items]
     return jax.eval_shape(function, one)
 
 
-def over_items(function: Function, items: list[jax.Array], chunk_size: int | None = None) -> Any:
+def over_items(function: ItemFunction, items: list[jax.Array], chunk_size: int | None = None) -> Any:
     """The stacked results, `chunk_size` items at a time."""
     count = len(items[0])
     if chunk_size == 1 or count == 1:

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 
-from pipeline.ops.items import Function, as_raw, result_shapes
-from pipeline.ops.layout import AnyMesh, context_mesh, is_eager, known_sharding, line_of
+from pipeline.ops.items import ItemFunction, as_raw, result_shapes
 from pipeline.ops.padding import default_mesh, even_part
 from pipeline.ops.shares import by_item, run_shares
 from pipeline.ops.spmd import as_array, entered, placed
+from pipeline.ops.tiling import AnyMesh, context_mesh, is_eager, known_sharding, line_of
 from pipeline.ops.work_queue import run_queue
 
 
@@ -20,7 +20,7 @@ def map(
     fn: Callable[[Any], Any],
     xs: Any,
     *,
-    devices: Sequence[Any] | Mesh | None = None,
+    devices: Sequence[jax.Device] | Mesh | None = None,
     schedule: Literal["static", "queue"] = "static",
     chunk_size: int | None = None,
 ) -> Any:
@@ -33,7 +33,7 @@ def map(
       devices, and for "queue" this process's.
     - `chunk_size=1` runs without `vmap`.
     - Shares and chunks are filled up by repeating the last item, so `fn` may see it more than once.
-    - The result is split over the devices if they divide the number of items, and else replicated.
+    - The result is sharded over the devices if they divide the number of items, and else replicated.
     - As with `jax.jit`, `fn` is traced once: reuse the function object, and do not change what it closes over.
     - If `fn` closes over an array on Explicit axes, "static" keeps the devices' loops in step, and "queue" raises.
       Close over `np.asarray(array)` to avoid both.
@@ -49,7 +49,7 @@ def map(
     count = _count(leaves)
     mesh = _mesh(devices, schedule, leaves)
     raw, keys = as_raw(leaves)
-    function = Function.of(fn, structure, keys)
+    function = ItemFunction.of(fn, structure, keys)
 
     if not count:
         with entered(mesh):
@@ -73,7 +73,7 @@ def _count(leaves: list[Any]) -> int:
     return len(leaves[0])
 
 
-def _mesh(devices: Sequence[Any] | Mesh | None, schedule: str, leaves: list[Any]) -> AnyMesh:
+def _mesh(devices: Sequence[jax.Device] | Mesh | None, schedule: str, leaves: list[Any]) -> AnyMesh:
     mesh: AnyMesh
     if isinstance(devices, Mesh):
         mesh = devices
@@ -100,7 +100,7 @@ def _mesh_of(leaves: list[Any]) -> AnyMesh | None:
     return None
 
 
-def _checked_devices(devices: Any) -> list[Any]:
+def _checked_devices(devices: Any) -> list[jax.Device]:
     chosen = list(devices) if hasattr(devices, "__iter__") else []
     if not chosen or not all(isinstance(device, jax.Device) for device in chosen) or len(set(chosen)) < len(chosen):
         raise ValueError(f"devices must be a mesh or distinct devices, such as jax.devices()[:2], not {devices!r}.")

@@ -1,7 +1,7 @@
-"""The schedule of a concatenation: rounds in which every block sends one run of rows and receives one.
+"""The schedule of a concatenation: rounds in which every shard sends one run of rows and receives one.
 
-Each block sends as many rows as it receives, so the transfers form a regular bipartite multigraph, which splits into
-perfect matchings (Birkhoff and von Neumann). No round is padded, and the rounds' lengths add up to one block.
+Each shard sends as many rows as it receives, so the moves form a regular bipartite multigraph, which falls into
+perfect matchings (Birkhoff and von Neumann). No round is padded, and the rounds' lengths add up to one shard.
 """
 
 from collections import deque
@@ -10,31 +10,31 @@ from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
-class Transfer:
+class Move:
     source: int  # which array
     sender: int
     receiver: int
-    read_at: int  # in the sender's block of that array
-    write_at: int  # in the receiver's block of the result
+    read_at: int  # in the sender's shard of that array
+    write_at: int  # in the receiver's shard of the result
     count: int
 
 
-def schedule(runs: Sequence[tuple[int, int]], blocks: int) -> list[list[Transfer]]:
-    """Rounds of equally long transfers, one for each sender in turn.
+def schedule(runs: Sequence[tuple[int, int]], shards: int) -> list[list[Move]]:
+    """Rounds of equally long moves, one for each sender in turn.
 
     The result is `runs` end to end: (source, count) stands for the next `count` rows of that source.
     """
-    pending: list[list[Transfer]] = [[] for _ in range(blocks)]
-    for transfer in _transfers(runs, blocks):
-        pending[transfer.sender].append(transfer)
+    pending: list[list[Move]] = [[] for _ in range(shards)]
+    for move in _moves(runs, shards):
+        pending[move.sender].append(move)
 
     rounds = []
     while pending[0]:
-        for transfers in pending:
-            transfers.sort(key=lambda transfer: -transfer.count)  # long ones first make for fewer rounds
+        for moves in pending:
+            moves.sort(key=lambda move: -move.count)  # long ones first make for fewer rounds
         matched = _matching(pending)
-        count = min(transfer.count for transfer in matched)
-        rounds.append([replace(transfer, count=count) for transfer in matched])
+        count = min(move.count for move in matched)
+        rounds.append([replace(move, count=count) for move in matched])
         for done in matched:
             pending[done.sender].remove(done)
             if done.count > count:
@@ -46,29 +46,29 @@ def schedule(runs: Sequence[tuple[int, int]], blocks: int) -> list[list[Transfer
     return rounds
 
 
-def _transfers(runs: Sequence[tuple[int, int]], blocks: int) -> Iterator[Transfer]:
-    """The runs, cut at every border of a source's blocks and of the result's."""
+def _moves(runs: Sequence[tuple[int, int]], shards: int) -> Iterator[Move]:
+    """The runs, cut at every border of a source's shards and of the result's."""
     lengths = {source: sum(count for other, count in runs if other == source) for source, _ in runs}
-    result_block = sum(lengths.values()) // blocks
+    result_shard = sum(lengths.values()) // shards
     read, written = dict.fromkeys(lengths, 0), 0
     for source, left in runs:
-        source_block = lengths[source] // blocks
+        source_shard = lengths[source] // shards
         while left:
-            sender, read_at = divmod(read[source], source_block)
-            receiver, write_at = divmod(written, result_block)
-            count = min(left, source_block - read_at, result_block - write_at)
-            yield Transfer(source, sender, receiver, read_at, write_at, count)
+            sender, read_at = divmod(read[source], source_shard)
+            receiver, write_at = divmod(written, result_shard)
+            count = min(left, source_shard - read_at, result_shard - write_at)
+            yield Move(source, sender, receiver, read_at, write_at, count)
             read[source] += count
             written += count
             left -= count
 
 
-def _matching(pending: list[list[Transfer]]) -> list[Transfer]:
-    """One transfer for each sender, no two with the same receiver, found by augmenting paths."""
-    sends: dict[int, Transfer] = {}
-    receives: dict[int, Transfer] = {}
+def _matching(pending: list[list[Move]]) -> list[Move]:
+    """One move for each sender, no two with the same receiver, found by augmenting paths."""
+    sends: dict[int, Move] = {}
+    receives: dict[int, Move] = {}
     for sender in range(len(pending)):
-        reached_by: dict[int, Transfer] = {}
+        reached_by: dict[int, Move] = {}
         candidates = deque(pending[sender])
         while (candidate := candidates.popleft()).receiver in receives:
             if candidate.receiver not in reached_by:

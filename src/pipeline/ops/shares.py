@@ -6,17 +6,17 @@ from typing import Any
 
 import jax
 
-from pipeline.ops.items import Function, over_items
-from pipeline.ops.layout import AnyMesh, Layout, is_eager, split_over
+from pipeline.ops.items import ItemFunction, over_items
 from pipeline.ops.padding import pad, unpad
-from pipeline.ops.spmd import per_block, program
+from pipeline.ops.spmd import per_shard, program
+from pipeline.ops.tiling import AnyMesh, Tiling, is_eager, sharded_over
 
 
-def by_item(mesh: AnyMesh, leaf: Any) -> Layout:
-    return Layout.of(split_over(mesh), leaf.ndim)
+def by_item(mesh: AnyMesh, leaf: Any) -> Tiling:
+    return Tiling.of(sharded_over(mesh), leaf.ndim)
 
 
-def run_shares(function: Function, items: list[Any], mesh: AnyMesh, chunk_size: int | None) -> Any:
+def run_shares(function: ItemFunction, items: list[Any], mesh: AnyMesh, chunk_size: int | None) -> Any:
     count = len(items[0])
     # Padding repeats the last item: on made-up ones, `fn` might never end, or put NaN into a gradient.
     padded = [pad(leaf, by_item(mesh, leaf), "edge") for leaf in items]
@@ -27,18 +27,18 @@ def run_shares(function: Function, items: list[Any], mesh: AnyMesh, chunk_size: 
     return jax.tree.map(lambda leaf: unpad(leaf, (count, *leaf.shape[1:]), by_item(mesh, leaf)), results)
 
 
-def _build(function: Function, mesh: AnyMesh, chunk_size: int | None) -> Callable[..., Any]:
-    spec = split_over(mesh).spec
+def _build(function: ItemFunction, mesh: AnyMesh, chunk_size: int | None) -> Callable[..., Any]:
+    spec = sharded_over(mesh).spec
     share = functools.partial(over_items, function, chunk_size=chunk_size)
 
     def run(items: list[jax.Array]) -> Any:
         try:
             # `fn` knows nothing of the mesh, so its loops would fail the check of what varies between devices.
-            return per_block(share, mesh, (spec,), spec, check_vma=False)(items)
+            return per_shard(share, mesh, (spec,), spec, check_vma=False)(items)
         except NotImplementedError:
             # shard_map cannot close over an array on Explicit axes. vmap can, but keeps the devices' loops in step.
-            shares = per_block(lambda blocks: [block[None] for block in blocks], mesh, (spec,), spec)(items)
-            unstack = functools.partial(jax.tree.map, lambda block: block[0])
-            return per_block(unstack, mesh, (spec,), spec)(jax.vmap(share)(shares))
+            shares = per_shard(lambda shards: [shard[None] for shard in shards], mesh, (spec,), spec)(items)
+            unstack = functools.partial(jax.tree.map, lambda shard: shard[0])
+            return per_shard(unstack, mesh, (spec,), spec)(jax.vmap(share)(shares))
 
     return program(run, None, mesh)

@@ -1,4 +1,4 @@
-"""Running a function on every device's block, alike on Auto and Explicit meshes, eagerly and under `jit`."""
+"""Running a function on every device's shard, alike on Auto and Explicit meshes, eagerly and under `jit`."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -9,10 +9,10 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
-from pipeline.ops.layout import (
+from pipeline.ops.tiling import (
     AnyMesh,
-    Layout,
     ShardingLike,
+    Tiling,
     is_eager,
     is_traced,
     known_sharding,
@@ -38,7 +38,7 @@ def program(fn: Callable[..., Any], out: NamedSharding | None, mesh: AnyMesh) ->
     return call
 
 
-def entered(mesh: AnyMesh) -> AbstractContextManager[Any]:
+def entered(mesh: AnyMesh) -> AbstractContextManager[object]:
     if isinstance(mesh, Mesh) and is_eager():
         return jax.set_mesh(mesh)
     outer = jax.sharding.get_abstract_mesh()
@@ -50,7 +50,7 @@ def entered(mesh: AnyMesh) -> AbstractContextManager[Any]:
     return jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
 
 
-def per_block(
+def per_shard(
     fn: Callable[..., Any], mesh: AnyMesh, in_specs: tuple[Any, ...], out_specs: Any, check_vma: bool = True
 ) -> Callable[..., Any]:
     """`jax.shard_map`, which on Explicit axes would reject arguments that are not yet laid out as `in_specs` says."""
@@ -68,14 +68,14 @@ def retyped(x: Any, sharding: NamedSharding) -> Any:
     explicit = {name for name, kind in zip(mesh.axis_names, mesh.axis_types, strict=True) if kind == AxisType.Explicit}
     if not explicit:
         return x
-    splits = [tuple(name for name in names if name in explicit) for names in Layout.of(sharding, x.ndim).splits]
-    return jax.reshard(x, NamedSharding(mesh.abstract_mesh, spec_of(splits)))
+    partitions = [tuple(name for name in names if name in explicit) for names in Tiling.of(sharding, x.ndim).partitions]
+    return jax.reshard(x, NamedSharding(mesh.abstract_mesh, spec_of(partitions)))
 
 
 def constrained(x: Any, sharding: NamedSharding) -> Any:
     """A traced array laid out as `sharding` says, along axes of either kind."""
-    spec = Layout.of(sharding, x.ndim).spec
-    return per_block(lambda block: block, sharding.mesh, (spec,), spec)(x)
+    spec = Tiling.of(sharding, x.ndim).spec
+    return per_shard(lambda shard: shard, sharding.mesh, (spec,), spec)(x)
 
 
 def lives_on(mesh: AnyMesh, x: jax.Array) -> bool:
@@ -95,8 +95,8 @@ def placed(x: Any, sharding: NamedSharding) -> Any:
 
 
 def _onto(mesh: AnyMesh, x: Any) -> Any:
-    pinned = isinstance(x, jax.Array) and not is_traced(x) and x.committed
-    return placed(x, NamedSharding(mesh, PartitionSpec())) if pinned else x
+    is_committed = isinstance(x, jax.Array) and not is_traced(x) and x.committed
+    return placed(x, NamedSharding(mesh, PartitionSpec())) if is_committed else x
 
 
 def as_array(x: Any) -> Any:
@@ -111,13 +111,13 @@ def as_array(x: Any) -> Any:
     return array
 
 
-def with_layout(x: ArrayLike, sharding: ShardingLike | None, caller: str) -> tuple[Any, Layout]:
-    """An operation's array, and the layout that was given or else its own."""
+def with_tiling(x: ArrayLike, sharding: ShardingLike | None, caller: str) -> tuple[Any, Tiling]:
+    """An operation's array, and the tiling that was given or else its own."""
     array = as_array(x)
     if sharding is None:
         sharding = known_sharding(array)
     if sharding is None:
         raise unknown_sharding(caller, array)
-    layout = Layout.of(sharding, array.ndim)
-    layout.require_even(array.shape, "the array")
-    return array, layout
+    tiling = Tiling.of(sharding, array.ndim)
+    tiling.require_even(array.shape, "the array")
+    return array, tiling

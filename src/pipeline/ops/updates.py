@@ -12,10 +12,10 @@ import numpy as np
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from pipeline.ops.block_update import Mode, update_block
-from pipeline.ops.indexing import Selection, Span, Whole, index_operand, select
-from pipeline.ops.layout import Layout, ShardingLike, checked_axis, spec_of
-from pipeline.ops.spmd import CACHED_PROGRAMS, as_array, constrained, per_block, placed, program, with_layout
+from pipeline.ops.indexing import FullSlice, Selection, StridedSlice, index_operand, select
+from pipeline.ops.shard_update import Mode, update_shard
+from pipeline.ops.spmd import CACHED_PROGRAMS, as_array, constrained, per_shard, placed, program, with_tiling
+from pipeline.ops.tiling import ShardingLike, Tiling, checked_axis, spec_of
 
 
 def at(x: ArrayLike, sharding: ShardingLike | None = None) -> "Indexable":
@@ -24,11 +24,11 @@ def at(x: ArrayLike, sharding: ShardingLike | None = None) -> "Indexable":
     - An index holds integers, slices, `...`, `None`, integer arrays and boolean arrays. Integers and integer arrays may
       be traced. For a traced slice use `update_slice`, and for a traced mask `jnp.where`.
     - Indices out of range are dropped.
-    - A sharded update is gathered, except along axes that the index takes whole and that are split as in `x`.
+    - A sharded update is gathered, except along axes that the index takes in full and that are sharded as in `x`.
     - An update that would lose precision warns, as in JAX. Adding one to integers or booleans is an error.
-    - With JAX 0.10 on CPU, XLA copies each device's block of a bfloat16 array even when it is donated.
+    - With JAX 0.10 on CPU, XLA copies each device's shard of a bfloat16 array even when it is donated.
     """
-    return Indexable(*with_layout(x, sharding, "at"))
+    return Indexable(*with_tiling(x, sharding, "at"))
 
 
 def update_slice(
@@ -38,7 +38,7 @@ def update_slice(
 
     `start` may be traced. A negative one counts from the end, and it is then clamped so that `v` fits.
     """
-    array, layout = with_layout(x, sharding, "update_slice")
+    array, tiling = with_tiling(x, sharding, "update_slice")
     update = as_array(v)
     axis = checked_axis(axis, array.ndim)
     if update.ndim != array.ndim or any(np.greater(update.shape, array.shape)):
@@ -53,10 +53,10 @@ def update_slice(
     axes, operands = [], []
     for other, (count, length) in enumerate(zip(update.shape, array.shape, strict=True)):
         operand = index_operand(first if other == axis else 0, length)
-        axes.append(Whole() if count == length else Span(count, clamped=True))
+        axes.append(FullSlice() if count == length else StridedSlice(count, clamped=True))
         operands.append(None if count == length else operand)
     selection = Selection(tuple(axes), update.shape, tuple(range(array.ndim)))
-    return Indexed(array, layout, selection, tuple(operands)).set(update)
+    return Indexed(array, tiling, selection, tuple(operands)).set(update)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,12 +64,12 @@ class Indexable:
     """What `at` returns."""
 
     x: Any
-    layout: Layout
+    tiling: Tiling
 
     __iter__ = None  # or Python would iterate by indexing, for ever
 
     def __getitem__(self, index: Any) -> "Indexed":
-        return Indexed(self.x, self.layout, *select(index, self.x.shape))
+        return Indexed(self.x, self.tiling, *select(index, self.x.shape))
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +77,7 @@ class Indexed:
     """What `at(x)[index]` returns."""
 
     x: Any
-    layout: Layout
+    tiling: Tiling
     selection: Selection
     operands: tuple[Any, ...]
 
@@ -95,8 +95,8 @@ class Indexed:
         fits = len(shape) <= len(target) and all(n in (1, m) for n, m in zip(shape[::-1], target[::-1], strict=False))
         if not fits and 0 not in target:
             raise ValueError(f"an update of shape {shape} cannot be broadcast to {target}, the shape of x[index].")
-        write = _writer(self.selection, self.layout, mode)
-        result: jax.Array = write(placed(self.x, self.layout.sharding), update, self.operands)
+        write = _writer(self.selection, self.tiling, mode)
+        result: jax.Array = write(placed(self.x, self.tiling.sharding), update, self.operands)
         return result
 
 
@@ -117,20 +117,22 @@ def _checked_update(v: Any, x: Any, mode: Mode) -> Any:
 
 
 @functools.lru_cache(CACHED_PROGRAMS)
-def _writer(selection: Selection, layout: Layout, mode: Mode) -> Callable[..., Any]:
+def _writer(selection: Selection, tiling: Tiling, mode: Mode) -> Callable[..., Any]:
     def write(x: jax.Array, update: jax.Array, operands: tuple[Any, ...]) -> Any:
         if 0 in selection.shape or not x.size:
-            return constrained(x, layout.sharding)
+            return constrained(x, tiling.sharding)
         if update.dtype != x.dtype:
             update = update.astype(x.dtype)
         update = jnp.expand_dims(update, range(len(selection.shape) - update.ndim))
-        # Along a whole axis each device needs only its own part of the update, which may be all that it has.
-        splits = [
-            layout.splits[origin] if isinstance(origin, int) and selection.axes[origin] == Whole() and n > 1 else ()
+        # Along a full slice each device needs only its own part of the update, which may be all that it has.
+        partitions = [
+            tiling.partitions[origin]
+            if isinstance(origin, int) and selection.axes[origin] == FullSlice() and n > 1
+            else ()
             for origin, n in zip(selection.origins, update.shape, strict=True)
         ]
-        local = functools.partial(update_block, selection=selection, layout=layout, mode=mode)
-        in_specs = (layout.spec, spec_of(splits), PartitionSpec())
-        return per_block(local, layout.mesh, in_specs, layout.spec)(x, update, operands)
+        local = functools.partial(update_shard, selection=selection, tiling=tiling, mode=mode)
+        in_specs = (tiling.spec, spec_of(partitions), PartitionSpec())
+        return per_shard(local, tiling.mesh, in_specs, tiling.spec)(x, update, operands)
 
-    return program(write, layout.sharding, layout.mesh)
+    return program(write, tiling.sharding, tiling.mesh)

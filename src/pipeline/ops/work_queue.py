@@ -9,13 +9,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from pipeline.ops.items import Function, over_items
+from pipeline.ops.items import ItemFunction, over_items
 
 # By default. Enough that a few heavy chunks even out, and few enough that the host's work per chunk stays small.
 _CHUNKS_PER_DEVICE = 32
 
 
-def run_queue(function: Function, items: list[Any], devices: list[Any], chunk_size: int | None) -> Any:
+def run_queue(function: ItemFunction, items: list[Any], devices: list[jax.Device], chunk_size: int | None) -> Any:
     """The stacked results, on the host. Only a chunk at a time is sent to a device."""
     items = [_on_host(leaf) for leaf in items]
     count = len(items[0])
@@ -57,8 +57,8 @@ def run_queue(function: Function, items: list[Any], devices: list[Any], chunk_si
 class _DeviceProgram:
     """A function over one chunk on one device."""
 
-    def __init__(self, function: Function, device: Any) -> None:
-        # Kept arguments pin the program to their device even if the function ignores them.
+    def __init__(self, function: ItemFunction, device: jax.Device) -> None:
+        # Kept arguments tie the program to their device even if the function ignores them.
         self._jitted = jax.jit(functools.partial(over_items, function), keep_unused=True)
         self._sharding = jax.sharding.make_single_device_sharding(device)
         self._latest: tuple[Any, Callable[[], Any]] | None = None

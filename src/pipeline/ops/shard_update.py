@@ -1,4 +1,4 @@
-"""One device's part of an update: write what falls into its block, and drop the rest."""
+"""One device's part of an update: write what falls into its shard, and drop the rest."""
 
 from typing import Any, Literal
 
@@ -6,37 +6,39 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pipeline.ops.indexing import Points, Selection, Span, Whole, narrowed
-from pipeline.ops.layout import Layout
+from pipeline.ops.indexing import FullSlice, Points, Selection, StridedSlice, as_index_dtype
+from pipeline.ops.tiling import Tiling
 
 Mode = Literal["set", "add"]
 
 
-def update_block(
-    block: jax.Array, update: jax.Array, operands: tuple[Any, ...], *, selection: Selection, layout: Layout, mode: Mode
+def update_shard(
+    shard: jax.Array, update: jax.Array, operands: tuple[Any, ...], *, selection: Selection, tiling: Tiling, mode: Mode
 ) -> jax.Array:
-    """`update` has the rank of `x[index]`, and is split like `x` along the axes that are selected whole."""
+    """`update` has the rank of `x[index]`, and is sharded like `x` along the axes that are selected by `:`."""
     positions = [
-        _local(operand, selected, block.shape[axis], layout, axis)
+        _local(operand, selected, shard.shape[axis], tiling, axis)
         for axis, (selected, operand) in enumerate(zip(selection.axes, operands, strict=True))
     ]
     update = _in_axis_order(update, selection)
-    is_box = all(isinstance(axis, Whole) or (isinstance(axis, Span) and axis.step == 1) for axis in selection.axes)
-    if is_box and not jnp.issubdtype(block.dtype, jax.dtypes.prng_key):  # random keys cannot be padded
-        return _write_box(block, update, positions, selection, mode)
-    return _scatter(block, update, positions, selection, mode)
+    is_box = all(
+        isinstance(axis, FullSlice) or (isinstance(axis, StridedSlice) and axis.step == 1) for axis in selection.axes
+    )
+    if is_box and not jnp.issubdtype(shard.dtype, jax.dtypes.prng_key):  # random keys cannot be padded
+        return _write_box(shard, update, positions, selection, mode)
+    return _scatter(shard, update, positions, selection, mode)
 
 
-def _local(operand: Any, selected: Whole | Span | Points, size: int, layout: Layout, axis: int) -> Any:
-    """Positions counted from the start of this device's block."""
-    if isinstance(selected, Whole):
+def _local(operand: Any, selected: FullSlice | StridedSlice | Points, size: int, tiling: Tiling, axis: int) -> Any:
+    """Positions counted from the start of this device's shard."""
+    if isinstance(selected, FullSlice):
         return None
-    length = size * layout.blocks(axis)
-    index = narrowed(operand, length, jnp)
+    length = size * tiling.shards(axis)
+    index = as_index_dtype(operand, length, jnp)
     index = jnp.where(index < 0, index + length, index)
-    if isinstance(selected, Span) and selected.clamped:
+    if isinstance(selected, StridedSlice) and selected.clamped:
         index = jnp.clip(index, 0, length - selected.count)
-    return index - jnp.asarray(layout.block_index(axis), index.dtype) * size
+    return index - jnp.asarray(tiling.shard_index(axis), index.dtype) * size
 
 
 def _in_axis_order(update: jax.Array, selection: Selection) -> jax.Array:
@@ -50,44 +52,48 @@ def _in_axis_order(update: jax.Array, selection: Selection) -> jax.Array:
     return lax.rev(update, [len(points) + place for place in backwards])
 
 
-def _write_box(block: jax.Array, update: jax.Array, starts: list[Any], selection: Selection, mode: Mode) -> jax.Array:
+def _write_box(
+    shard: jax.Array, update: jax.Array, starts: list[jax.Array], selection: Selection, mode: Mode
+) -> jax.Array:
     """Read a window the size of the update, change the part that the update covers, and write it back."""
-    spans = {axis: selected for axis, selected in enumerate(selection.axes) if isinstance(selected, Span)}
-    window = tuple(min(spans[axis].count, size) if axis in spans else size for axis, size in enumerate(block.shape))
-    corner: list[Any] = [0] * block.ndim
+    spans = {axis: selected for axis, selected in enumerate(selection.axes) if isinstance(selected, StridedSlice)}
+    window = tuple(min(spans[axis].count, size) if axis in spans else size for axis, size in enumerate(shard.shape))
+    corner: list[Any] = [0] * shard.ndim
     covered = jnp.ones(window, bool)
     for axis, span in spans.items():
         width = window[axis]
-        corner[axis] = jnp.clip(starts[axis], 0, block.shape[axis] - width)
+        corner[axis] = jnp.clip(starts[axis], 0, shard.shape[axis] - width)
         shift = corner[axis] - starts[axis]  # where in the update the window starts
         source = shift + lax.broadcasted_iota(shift.dtype, window, axis)
         covered &= (source >= 0) & (source < span.count)
         if update.shape[axis] > 1:
             # The margins, which XLA never builds, keep dynamic_slice from clamping a window that overhangs.
-            margins = [(width, width, 0) if other == axis else (0, 0, 0) for other in range(block.ndim)]
+            margins = [(width, width, 0) if other == axis else (0, 0, 0) for other in range(shard.ndim)]
             update = lax.pad(update, jnp.zeros((), update.dtype), margins)
             update = lax.dynamic_slice_in_dim(update, shift + width, width, axis, allow_negative_indices=False)
     corner = _of_one_type(corner)
-    old = lax.dynamic_slice(block, corner, window, allow_negative_indices=False)
+    old = lax.dynamic_slice(shard, corner, window, allow_negative_indices=False)
     new = jnp.where(covered, update if mode == "set" else old + update, old)
-    return lax.dynamic_update_slice(block, new, corner, allow_negative_indices=False)
+    return lax.dynamic_update_slice(shard, new, corner, allow_negative_indices=False)
 
 
-def _scatter(block: jax.Array, update: jax.Array, positions: list[Any], selection: Selection, mode: Mode) -> jax.Array:
-    """One scatter that drops what is out of range. Whole axes are its window; the others span a grid of indices."""
+def _scatter(
+    shard: jax.Array, update: jax.Array, positions: list[jax.Array], selection: Selection, mode: Mode
+) -> jax.Array:
+    """One scatter that drops what is out of range. Full slices are its window; other axes span a grid of indices."""
     points = tuple(n for n, origin in zip(selection.shape, selection.origins, strict=True) if origin == "points")
     shape, grid, window_axes = list(points), list(points), []
     coordinates: list[tuple[Any, int]] = []  # for each axis, its positions and the grid's axis that they end on
     for axis, selected in enumerate(selection.axes):
         if isinstance(selected, Points):
             coordinates.append((positions[axis], len(points)))
-        elif isinstance(selected, Whole):
-            # Indexing every axis, if only with 0, spares XLA from transposing the block.
+        elif isinstance(selected, FullSlice):
+            # Indexing every axis, if only with 0, spares XLA from transposing the shard.
             coordinates.append((0, 0))
             window_axes.append(len(shape))
-            shape.append(block.shape[axis])
+            shape.append(shard.shape[axis])
         else:
-            reach = min(selected.count, -(-block.shape[axis] // selected.step))  # the most that one block can hold
+            reach = min(selected.count, -(-shard.shape[axis] // selected.step))  # the most that one shard can hold
             first = jnp.clip(-(positions[axis] // selected.step), 0, selected.count - reach)
             if update.shape[len(shape)] > 1:
                 update = lax.dynamic_slice_in_dim(update, first, reach, len(shape))
@@ -102,14 +108,14 @@ def _scatter(block: jax.Array, update: jax.Array, positions: list[Any], selectio
     ]
     numbers = lax.ScatterDimensionNumbers(
         update_window_dims=tuple(window_axes),
-        inserted_window_dims=tuple(axis for axis, kind in enumerate(selection.axes) if not isinstance(kind, Whole)),
-        scatter_dims_to_operand_dims=tuple(range(block.ndim)),
+        inserted_window_dims=tuple(axis for axis, kind in enumerate(selection.axes) if not isinstance(kind, FullSlice)),
+        scatter_dims_to_operand_dims=tuple(range(shard.ndim)),
     )
-    scatter: Any = lax.scatter if mode == "set" else lax.scatter_max if block.dtype == bool else lax.scatter_add
+    scatter: Any = lax.scatter if mode == "set" else lax.scatter_max if shard.dtype == bool else lax.scatter_add
     indices, update = jnp.stack(columns, -1), jnp.broadcast_to(update, shape)
-    result: jax.Array = scatter(block, indices, update, numbers, unique_indices=not points, mode="drop")
+    result: jax.Array = scatter(shard, indices, update, numbers, unique_indices=not points, mode="drop")
     return result
 
 
-def _of_one_type(indices: list[Any]) -> list[jax.Array]:
+def _of_one_type(indices: list[jax.Array]) -> list[jax.Array]:
     return [jnp.asarray(index, jnp.result_type(*indices)) for index in indices]
