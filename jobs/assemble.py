@@ -1,6 +1,6 @@
-"""Every device holds a piece. Make them one array, split as they already are.
+"""Every device holds a piece. Make them one array, sharded as they already are.
 
-Joining them on one device needs room there for all of them. `jit` takes no arguments from different devices, so the
+Joining them on one device needs memory there for all of them. `jit` takes no arguments from different devices, so the
 pieces must first be copied to every device. `ops.assemble` only labels the buffers as one array.
 
 `single`, `jit` and `explicit` start from the finished array and copy it in place: the least that any copy costs.
@@ -42,8 +42,8 @@ def all_pieces(inputs, mesh):
 def through_one_device(*pieces):
     mesh = jax.sharding.get_mesh()
     with jax.set_mesh(None):
-        whole = jnp.concatenate(jax.device_put(pieces, mesh.devices.flat[0]))
-    return jax.device_put(whole, NamedSharding(mesh, P("x")))
+        joined = jnp.concatenate(jax.device_put(pieces, mesh.devices.flat[0]))
+    return jax.device_put(joined, NamedSharding(mesh, P("x")))
 
 
 @functools.cache

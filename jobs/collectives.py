@@ -24,8 +24,8 @@ def all_reduce(buffer):
     return jax.lax.psum(buffer, "x")
 
 
-def all_gather(block):
-    return jax.lax.all_gather(block, "x", tiled=True)
+def all_gather(shard):
+    return jax.lax.all_gather(shard, "x", tiled=True)
 
 
 def reduce_scatter(buffer):
@@ -41,19 +41,19 @@ def permute(buffer):
     return jax.lax.ppermute(buffer, "x", [(i, (i + 1) % count) for i in range(count)])
 
 
-def summand(block):
-    """Every n-th value of the message and zeros between, so that the sum is exact and each block needs every device."""
-    message = all_gather(block)
+def summand(shard):
+    """Every n-th value of the message and zeros between, so that the sum is exact and each shard needs every device."""
+    message = all_gather(shard)
     mine = jnp.arange(message.size) % jax.lax.axis_size("x") == jax.lax.axis_index("x")
     return jnp.where(mine, message, 0)
 
 
-def copy_for_each_device(block):
-    return jnp.tile(block, jax.lax.axis_size("x"))
+def copy_for_each_device(shard):
+    return jnp.tile(shard, jax.lax.axis_size("x"))
 
 
 def variant(collective, prepare, out_specs):
-    """`prepare` turns a device's block of the message into the buffer that it hands to `collective`."""
+    """`prepare` turns a device's shard of the message into the buffer that it hands to `collective`."""
 
     def place(inputs, mesh):
         return (jax.jit(jax.shard_map(prepare, mesh=mesh, in_specs=P("x"), out_specs=P("x")))(*inputs),)
@@ -62,14 +62,14 @@ def variant(collective, prepare, out_specs):
         # JAX cannot tell that every device ends with the same values. The sweep compares the copies.
         return jax.shard_map(collective, in_specs=P("x"), out_specs=out_specs, check_vma=False)(buffers)
 
-    # A whole message on every device is the purpose here.
+    # A replicated message is the purpose here.
     expected = ["full_gather", "output_replicated", "no_memory_saving"]
     return {"fn": run, "place": place, "out_specs": out_specs, "expected": expected}
 
 
 VARIANTS = {
     "all_reduce": variant(all_reduce, prepare=summand, out_specs=P()),
-    "all_gather": variant(all_gather, prepare=lambda block: block, out_specs=P()),
+    "all_gather": variant(all_gather, prepare=lambda shard: shard, out_specs=P()),
     "reduce_scatter": variant(reduce_scatter, prepare=summand, out_specs=P("x")),
     "all_to_all": variant(all_to_all, prepare=copy_for_each_device, out_specs=P()),
     "permute": variant(permute, prepare=all_gather, out_specs=P()),

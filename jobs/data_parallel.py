@@ -1,4 +1,4 @@
-"""Is a parameter update inside jit safe, with the batch split and the weights replicated?
+"""Is a parameter update inside jit safe, with the batch sharded and the weights replicated?
 
 Yes. The compiler sums the gradients across devices, so every replica takes the same step as one device would.
 `jit` updates inside the compiled program, `update_outside` after it, and `per_shard` averages gradients by hand.

@@ -3,9 +3,9 @@
     python -m pipeline plan workload=llm strategy=jit +model=llama2_7b target=h100 devices=64 size=128 mesh.tensor=1,2
 
 The model is a file of conf/model/, and each other keyword of `build` is a `params.NAME`. The mesh has three axes:
-data:   splits the batch. Each replica has all the weights, and their gradients are summed.
-fsdp:   splits the batch, and the weights along the width. A layer's weights are gathered when they are needed.
-tensor: splits the heads, hidden units and vocabulary. The weights stay put and the activations travel.
+data:   shards the batch. Each replica has all the weights, and their gradients are summed.
+fsdp:   shards the batch, and the weights along the width. A layer's weights are gathered when they are needed.
+tensor: shards the heads, hidden units and vocabulary. The weights stay put and the activations travel.
 """
 
 import dataclasses
@@ -88,42 +88,42 @@ def rotate(x):
 
 
 def make_loss(model, batch, remat, attention, scan, sequence_parallel, pinned, dtype):
-    """The mean cross-entropy of the next token, over sequences that the mesh axes `batch` split."""
-    whole, split = P(batch), P(batch, None, "tensor")
-    stream = P(batch, "tensor") if sequence_parallel else whole
+    """The mean cross-entropy of the next token, over sequences that the mesh axes `batch` shard."""
+    rows, features = P(batch), P(batch, None, "tensor")
+    stream = P(batch, "tensor") if sequence_parallel else rows
 
-    def pin(x, spec, name=None):
+    def constrain(x, spec, name=None):
         # Where weights and batch share an axis, XLA must gather one of them. Pinning the activations says which.
         x = jax.lax.with_sharding_constraint(x, spec) if pinned else x
         return checkpoint_name(x, name) if name else x
 
     def normalized(x, gain):
-        return pin(pin(normalize(x, gain), stream), whole)
+        return constrain(constrain(normalize(x, gain), stream), rows)
 
     def layer(x, weights):
         w = jax.tree.map(lambda weight: weight.astype(dtype), weights)  # before they are gathered, to halve the bytes
         h = normalized(x, weights["attention_norm"])
-        query = pin(jnp.einsum("btd,dhk->bthk", h, w["query"]), split, "query")
-        key = pin(jnp.einsum("btd,dhk->bthk", h, w["key"]), split, "key")
-        value = pin(jnp.einsum("btd,dhk->bthk", h, w["value"]), split, "value")
+        query = constrain(jnp.einsum("btd,dhk->bthk", h, w["query"]), features, "query")
+        key = constrain(jnp.einsum("btd,dhk->bthk", h, w["key"]), features, "key")
+        value = constrain(jnp.einsum("btd,dhk->bthk", h, w["value"]), features, "value")
         if model.rotary:
             query, key = rotate(query), rotate(key)
         h = jax.nn.dot_product_attention(query, key, value, is_causal=True, implementation=attention)
-        x += pin(jnp.einsum("bthk,hkd->btd", pin(h, split, "attended"), w["out"]), stream, "out")
+        x += constrain(jnp.einsum("bthk,hkd->btd", constrain(h, features, "attended"), w["out"]), stream, "out")
 
         h = normalized(x, weights["mlp_norm"])
-        up = pin(h @ w["up"], split)
-        h = jax.nn.silu(pin(h @ w["gate"], split)) * up if model.gated_mlp else jax.nn.gelu(up)
-        x += pin(h @ w["down"], stream, "down")
-        return pin(x, stream), None
+        up = constrain(h @ w["up"], features)
+        h = jax.nn.silu(constrain(h @ w["gate"], features)) * up if model.gated_mlp else jax.nn.gelu(up)
+        x += constrain(h @ w["down"], stream, "down")
+        return constrain(x, stream), None
 
     def loss(params, tokens):
-        x = pin(pin(params["embedding"], P("tensor"))[tokens[:, :-1]], whole)
+        x = constrain(constrain(params["embedding"], P("tensor"))[tokens[:, :-1]], rows)
         if not model.rotary:
             x += params["positions"]
-        x, _ = jax.lax.scan(layer, pin(x.astype(dtype), stream), params["layers"], unroll=not scan)
+        x, _ = jax.lax.scan(layer, constrain(x.astype(dtype), stream), params["layers"], unroll=not scan)
         unembedding = params["embedding" if model.tied_embedding else "unembedding"].astype(dtype)
-        logits = pin(normalized(x, params["norm"]) @ unembedding.T, split).astype(jnp.float32)
+        logits = constrain(normalized(x, params["norm"]) @ unembedding.T, features).astype(jnp.float32)
         right = jnp.sum(logits, axis=-1, where=tokens[:, 1:, None] == jnp.arange(model.vocab))
         return jnp.mean(jax.nn.logsumexp(logits, axis=-1) - right)
 
@@ -152,9 +152,9 @@ def build(
     accumulate=1,  # micro-batches in a step
     attention="xla",  # or "cudnn", on GPUs
     scan=True,  # false unrolls the layers
-    sequence_parallel=False,  # between the matmuls, `tensor` splits the sequence
-    split_optimizer=False,  # `data` splits AdamW's moments too, as in ZeRO's first stage
-    pinned=True,  # false leaves the activations' layout to XLA
+    sequence_parallel=False,  # between the matmuls, `tensor` shards the sequence
+    split_optimizer=False,  # `data` shards AdamW's moments too, as in ZeRO's first stage
+    pinned=True,  # false leaves the activations' sharding to XLA
     dtype="bfloat16",  # of the activations and matmuls
 ):
     if not isinstance(model or {}, dict):

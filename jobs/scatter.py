@@ -1,4 +1,4 @@
-"""Write up to 1,024 rows into the middle of a table whose rows are split over the devices.
+"""Write up to 1,024 rows into the middle of a table whose rows are sharded over the devices.
 
 The update is small, but XLA may gather the whole table onto every device to apply it: with a traced start always, and
 on CPU for a static slice too. `ops` lets each device write the rows that it holds, in place, and sends nothing.

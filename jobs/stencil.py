@@ -19,7 +19,7 @@ def make_inputs(size):
 
 
 def diffuse(field, before, after):
-    """`before` and `after` are each cell's neighbours along the split axis. The other four are always local."""
+    """`before` and `after` are each cell's neighbours along the sharded axis. The other four are always local."""
     sideways = sum(jnp.roll(field, shift, axis) for axis in (1, 2) for shift in (1, -1))
     return field + RATE * (before + after + sideways - 6 * field)
 

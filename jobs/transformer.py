@@ -45,25 +45,25 @@ def attention(x, layer):
     return jnp.einsum("bthk,hkd->btd", jnp.einsum("bhts,bshk->bthk", shares, value), layer["out"])
 
 
-def loss(params, tokens, pin):
+def loss(params, tokens, constrain):
     @jax.checkpoint  # keep only each layer's input for the backward pass
     def block(x, layer):
-        x = pin(x + attention(normalize(x), layer))
-        return pin(x + jax.nn.gelu(normalize(x) @ layer["up"]) @ layer["down"]), None
+        x = constrain(x + attention(normalize(x), layer))
+        return constrain(x + jax.nn.gelu(normalize(x) @ layer["up"]) @ layer["down"]), None
 
-    x, _ = jax.lax.scan(block, pin(params["embedding"][tokens[:, :-1]]), params["layers"])
+    x, _ = jax.lax.scan(block, constrain(params["embedding"][tokens[:, :-1]]), params["layers"])
     logits = normalize(x) @ params["embedding"].T
     return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
 
-def fn(params, state, tokens, pin=lambda x: x):
-    value, gradients = jax.value_and_grad(loss)(params, tokens, pin)
+def fn(params, state, tokens, constrain=lambda x: x):
+    value, gradients = jax.value_and_grad(loss)(params, tokens, constrain)
     updates, state = OPTIMIZER.update(gradients, state)
     return optax.apply_updates(params, updates), state, value
 
 
 def layout(batch=None, fsdp=None, tensor=None):
-    """Each argument is the mesh axis that splits something, or None to keep it whole.
+    """Each argument is the mesh axis that shards something, or None to replicate it.
 
     batch:  the sequences. Gradients are summed over it.
     fsdp:   the weights and Adam's moments, along the width. A layer's weights are gathered when they are needed.
@@ -78,9 +78,9 @@ def layout(batch=None, fsdp=None, tensor=None):
     params = {"embedding": P(tensor, fsdp), "layers": layers}
     state = (optax.ScaleByAdamState(count=P(), mu=params, nu=params), optax.EmptyState())
     # Where weights and batch share an axis, XLA must gather one of them. Pinning the activations says which.
-    pin = functools.partial(jax.lax.with_sharding_constraint, shardings=P(batch, None, tensor))
+    constrain = functools.partial(jax.lax.with_sharding_constraint, shardings=P(batch, None, tensor))
     return {
-        "fn": functools.partial(fn, pin=pin),
+        "fn": functools.partial(fn, constrain=constrain),
         "in_specs": (params, state, P(batch)),
         "out_specs": (params, state, P()),
     }

@@ -1,6 +1,6 @@
 """Map a function over a number of items that the devices do not divide, such as 100 on 8. All items cost the same.
 
-JAX splits an axis only evenly, so the inputs arrive replicated and plain `jit` repeats all the work on every device.
+JAX shards an axis only evenly, so the inputs arrive replicated and plain `jit` repeats all the work on every device.
 The variants share it out. With equal costs a static split is enough and the queue only adds the host's work;
 `uneven_skewed` is where it pays.
 """
@@ -72,7 +72,7 @@ def ops_map_queue(states, steps):
 FROM_HOST = {"place": on_host, "jit": False, "expected": ["transfer_per_call"]}
 VARIANTS = {
     "padded_pmap": {"fn": padded_pmap, **FROM_HOST},
-    # A result whose length does not divide cannot stay split, so it is gathered.
+    # A result whose length does not divide cannot stay sharded, so it is gathered.
     "ops_map_static": {"fn": ops_map_static, "expected": ["full_gather"]},
     "ops_map_queue": {"fn": ops_map_queue, **FROM_HOST},
 }
