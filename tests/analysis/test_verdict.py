@@ -136,7 +136,7 @@ def test_the_coarsest_check_is_disclosed():
     points = cell({"jit": 1, "pmap": 2})
     for point, resolution in zip(points, (1e-6, 3e-5), strict=True):
         point["check"] |= {"precision": "float32", "widened_from": ["bfloat16"], "resolution": resolution}
-    assert re.search("Checked in float32, widened from bfloat16: .*3e-05", said(points))
+    assert re.search("Checked in float32, upcast from bfloat16: .*3e-05", said(points))
 
 
 def test_near_ties_that_were_excused_are_disclosed():

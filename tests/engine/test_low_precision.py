@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from pipeline.analysis.comparison.values import Values, compare_values
-from pipeline.analysis.precision import checked_in
 from pipeline.frontends import functions
 from pipeline.program.program import Leaf, type_of
 from pipeline.program.replay import evaluate
@@ -41,7 +40,7 @@ def test_planted_errors_are_wrong_and_rounding_is_not(measured):
     assert (check["precision"], check["widened_from"], check["note"]) == ("float32", ["bfloat16"], None)
     assert check["resolution"] < 1e-5 < blunted["resolution"] < 0.02
     assert "constants" in blunted["note"]
-    assert "float32, widened from bfloat16" in checked_in(records["jit"])
+    assert (records["jit"]["check"]["precision"], records["jit"]["check"]["widened_from"]) == ("float32", ["bfloat16"])
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float8_e4m3fn"])

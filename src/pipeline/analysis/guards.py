@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from pipeline.analysis.senders import sending
 from pipeline.results.records import Collective, Finding, Record
 from pipeline.wording import format_bytes
 
@@ -11,8 +12,7 @@ def refused_findings(record: Record, names: Collection[str]) -> list[Finding]:
 
 
 def refused_collectives(record: Record, names: Collection[str]) -> list[Collective]:
-    real = (each for each in record["collectives"] or [] if each["executions"] != 0 and each["group_size"] != 1)
-    return [collective for collective in real if collective["kind"] in names]
+    return [collective for collective in sending(record) if collective["kind"] in names]
 
 
 def collective_in_words(collective: Collective) -> str:

@@ -5,11 +5,11 @@ from pipeline.wording import listed
 
 
 def checked_in(record: Record) -> str | None:
-    """Such as 'float32, widened from bfloat16: an error of about 4e-06 of an output's largest value would show'."""
+    """Such as 'float32, upcast from bfloat16: an error of about 4e-06 of an output's largest value would show'."""
     check = record["check"]
     if check is None or check["precision"] is None:
         return None
-    text = check["precision"] + (f", widened from {listed(check['widened_from'])}" if check["widened_from"] else "")
+    text = check["precision"] + (f", upcast from {listed(check['widened_from'])}" if check["widened_from"] else "")
     if check["resolution"] is None:
         return text
     if check["resolution"] >= 1:

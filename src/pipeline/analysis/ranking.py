@@ -82,11 +82,11 @@ def rank(records: Sequence[Record], min_difference: float) -> Ranking:
     rivals.sort(key=lambda rival: rival.ratio.value)
     sampled = has_interval(time_of(leader))
     unranked = [rival for rival in rivals if not sampled or rival.ratio.low is None]
-    tied, behind = _split([r for r in rivals if sampled and r.ratio.low is not None], min_difference)
+    tied, behind = _tied_and_behind([r for r in rivals if sampled and r.ratio.low is not None], min_difference)
     return Ranking(leader, tied, behind, unranked)
 
 
-def _split(rivals: list[Rival], min_difference: float) -> tuple[list[Rival], list[Rival]]:
+def _tied_and_behind(rivals: list[Rival], min_difference: float) -> tuple[list[Rival], list[Rival]]:
     # Beating everyone is one claim that needs every comparison to hold, so it needs no correction for their number.
     if all(rival.ratio.exceeds(min_difference) for rival in rivals):
         return [], rivals

@@ -8,14 +8,18 @@ from pipeline.results.origins import parts_of, shared_scope
 from pipeline.results.records import Collective, Record, Traffic
 
 
+def sending(record: Record) -> list[Collective]:
+    """The collectives that run, among several devices."""
+    return [each for each in record["collectives"] or [] if each["executions"] != 0 and each["group_size"] != 1]
+
+
 def traffic_by_line(
     record: Record, code_of: Callable[[Collective], str | None] = lambda _: None
 ) -> list[Traffic] | None:
     """Most bytes first, and the lines whose bytes depend on data last."""
     if record["collectives"] is None:
         return None
-    sending = [c for c in record["collectives"] if c["executions"] != 0 and c["group_size"] != 1]
-    lines = [line for collective in sending for line in _by_line(collective, code_of(collective))]
+    lines = [line for collective in sending(record) for line in _by_line(collective, code_of(collective))]
     alike = grouped(
         lines, lambda row: (row["source"], row["kind"], str(row["mesh_axes"]), row["pattern"], row["finding"])
     )

@@ -1,6 +1,5 @@
 """What a rule finds in a record, the fixes that it proposes, and both in words."""
 
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -10,6 +9,14 @@ from pipeline.wording import counted, format_bytes, listed
 
 if TYPE_CHECKING:
     from pipeline.program.program import Program
+
+# Where a script's user writes each setting.
+_IN_A_SCRIPT = {
+    "jax.device_put(": " before the first call (with in_shardings to match, if the jit has them)",
+    "out_shardings=": " in the step's jax.jit",
+    "donate_argnames=": " in the step's jax.jit, in place of any donate_argnums",
+    "donate_argnums=": " in the step's jax.jit",
+}
 
 
 @dataclass(frozen=True)
@@ -84,10 +91,8 @@ def _told(edit: Edit, source: str | None, record: Record) -> str:
     where = f" at {edit['source']}" if edit["source"] not in (None, source) else ""
     if edit["old"] is not None:
         return f"replace `{' '.join(edit['old'].split())}`{where} with `{edit['new']}`"
-    if record["step"] and re.match(r"\w+=", edit["new"]):
-        where = " in the step's jax.jit"
-    elif record["step"] and " = jax.device_put(" in edit["new"]:
-        where = " before the first call (with in_shardings to match, if the jit has them)"
+    if record["step"]:
+        where = next((place for setting, place in _IN_A_SCRIPT.items() if setting in edit["new"]), where)
     return f"write `{edit['new']}`{where}"
 
 

@@ -5,17 +5,17 @@ import math
 from collections.abc import Iterable, Sequence
 
 from pipeline.analysis.selection import grouped
+from pipeline.analysis.senders import sending
 from pipeline.findings.inputs import is_trifle
 from pipeline.results.records import Collective, Record
 from pipeline.wording import counted, format_bytes
 
 
 def unexplained(record: Record) -> list[Collective]:
-    """Those that run and send. One that belongs to a pattern is never a finding."""
+    """A collective that belongs to a pattern is never a finding."""
     if record["devices"] == 1 or not record["inputs"]:
         return []
-    running = (each for each in record["collectives"] or [] if each["executions"] != 0 and each["group_size"] != 1)
-    return [collective for collective in running if not collective["pattern"]]
+    return [collective for collective in sending(record) if not collective["pattern"]]
 
 
 def costly(record: Record, *uses: str) -> list[Collective]:
@@ -46,7 +46,7 @@ def largest_in_words(collectives: Sequence[Collective], record: Record) -> str:
     largest = max(collectives, key=largest_array_bytes)
     amount = "" if largest["result_bytes"] is None else f" of {format_bytes(largest_array_bytes(largest))}"
     used = {axis for collective in collectives for axis in collective["mesh_axes"] or []}
-    axes = [axis for axis, length in (record["mesh"] or {}).items() if axis in used and length > 1]
+    axes = [axis for axis in record["mesh"] or {} if axis in used]
     over = spelt_axes(axes) if axes else counted(largest["group_size"] or record["devices"], "device")
     return f"{largest['kind']}{amount} over {over}"
 

@@ -35,7 +35,7 @@ COLLECTIVE_KINDS = (
 PATTERNS = {
     "weights_gathered": "weights gathered for use",
     "tensor_parallel": "tensor-parallel exchange",
-    "embedding": "lookup in a split table",
+    "embedding": "lookup in a sharded table",
     "all_pairs": "each shard meets all others",
     "gradient_sum": "gradient sum",
     "reduction": "reduction",

@@ -13,7 +13,7 @@ _MOST_SHAPES = 3
 
 
 class _Carried(NamedTuple):
-    """One array in a collective. The compiler may merge collectives or part them, and these stay as they are."""
+    """One array in a collective. The compiler may merge collectives or separate them, and these stay as they are."""
 
     kind: str
     source: str | None

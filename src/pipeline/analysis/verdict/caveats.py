@@ -79,15 +79,15 @@ def measurement_caveats(points: Sequence[Record]) -> list[str]:
 
 
 def _timed_apart(rivals: list[Record]) -> list[str]:
-    """The axes along which rivals did not take turns. Strategies do, unless a crash or a resume parted them."""
+    """The axes along which rivals did not take turns. Strategies do, unless a crash or a resume separated them."""
     axes = {point["id"]: Axes.of(point) for point in rivals}
     names = varying(each.flat(Role.PROBLEM | Role.CONTENDER) for each in axes.values())
 
-    def parts(name: str) -> bool:
+    def separates(name: str) -> bool:
         alike = grouped(rivals, lambda point: axes[point["id"]].key(without=(name,))).values()
         return any(len({time_of(point)["turn_group"] for point in group}) > 1 for group in alike)
 
-    return [_PLURALS.get(name.partition(".")[0], name) for name in names if parts(name)]
+    return [_PLURALS.get(name.partition(".")[0], name) for name in names if separates(name)]
 
 
 def _precision(timed: list[Record]) -> list[str]:
