@@ -68,7 +68,7 @@ def test_shardings_can_be_pasted_into_a_script(tmp_path):
 def test_a_donation_can_be_pasted_beside_a_static_argument(tmp_path):
     keyword = fix_of("wont_fit", point(DOUBLING.replace("KEYWORD", ""), tmp_path / "before", "device_memory=800000"))
     after = point(DOUBLING.replace("KEYWORD", keyword), tmp_path / "after", "device_memory=800000")
-    assert (after["status"], after["findings"]) == ("ok", [])
+    assert ([leaf["donation"] for leaf in after["inputs"]], after["findings"]) == (["reused"], [])
 
 
 @pytest.mark.parametrize("is_script", [False, True])
