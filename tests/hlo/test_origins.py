@@ -262,3 +262,19 @@ def test_a_line_is_not_quoted_from_the_wrong_file(tmp_path):
     copied(tmp_path / "source", (first, 1), (second, 1), (edited_since_the_start, 1))
     assert len(list(Path(tmp_path, "source").rglob("*.py"))) == 2
     assert [copies.quoted_line(tmp_path / "source", at) for at in ("same_name.py:1", "edited_late.py:1")] == [None] * 2
+
+
+def test_a_gather_that_a_constraint_asks_for_has_the_constraint_s_stack():
+    x = placed((256, 64), "x")
+
+    def replicated(x):
+        with jax.named_scope("head"):
+            return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, P()))
+
+    def fn(x):
+        return jnp.tanh(replicated(jnp.sin(x)))
+
+    mesh, start = x.sharding.mesh, replicated.__code__.co_firstlineno
+    (gather,) = pipeline.check(fn, x).record["collectives"]
+    assert (gather["source"], gather["scope"]) == (f"test_origins.py:{start + 2}", "head")
+    assert gather["stack"][-2:] == [f"test_origins.py:{start + 5}", gather["source"]]

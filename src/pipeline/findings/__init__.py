@@ -39,6 +39,6 @@ def findings(record: Record, source_text: SourceText) -> list[Finding]:
 
 def _is_intended(diagnosis: Diagnosis, record: Record) -> bool:
     causes = [_is_intended(cause, record) for cause in diagnosis.causes]
-    lines = lines_of(origin_at(record, diagnosis.source)) or [None]
+    lines = [diagnosis.source, *lines_of(origin_at(record, diagnosis.source))]
     is_listed = any(is_expected(diagnosis.code, line, record["expected"]) for line in lines)
     return is_listed or (bool(causes) and all(causes))

@@ -163,6 +163,7 @@ class Reading:
         if ranked:
             (asks_whole, *_), equation = max(ranked, key=lambda pair: pair[0])
             self.constraints[purpose.value] = equation
-            collective.update(self.sources.origin_of_equation(equation.eqn))
+            origin = self.sources.origin_of_equation(equation.eqn)
+            collective.update({"source": origin["source"], "stack": origin["stack"], "scope": origin["scope"]})
             if asks_whole and purpose.use in _NEEDLESS:
                 collective["use"] = "constraint"

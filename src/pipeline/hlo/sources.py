@@ -42,21 +42,21 @@ class Sources:
 
     def origin_of_equation(self, eqn: "JaxprEqn") -> CodeOrigin:
         """For an operation that compiles to nothing."""
-        traceback = eqn.source_info.traceback
-        lines = [CodeLine(frame.file_name, frame.line_num) for frame in (traceback.frames if traceback else ())]
+        frames = getattr(eqn.source_info.traceback, "frames", ())
+        lines = [CodeLine(frame.file_name, frame.line_num) for frame in frames]
         return self._origin(self._frames.stack_of(lines[::-1]), f"{eqn.source_info.name_stack}/")
 
     def of(self, instruction: Instruction, *, producers_first: bool) -> str | None:
         """The line that holds the operation itself, as a traced equation has it. It may lie below the source."""
         lender = self._lender(instruction, producers_first)
-        return lender and str(self._stacks[lender].candidates[-1])
+        return str(self._stacks[lender].candidates[-1]) if lender else None
 
     def own_line(self, instruction: Instruction) -> CodeLine | None:
         return self._stacks[instruction].candidates[-1] if instruction in self._stacks else None
 
     def _origin(self, stack: CallStack, name: str) -> CodeOrigin:
         line = self._frames.telling(stack)
-        return CodeOrigin(source=line and str(line), stack=list(map(str, stack.lines)), scope=scope_in(name))
+        return CodeOrigin(source=str(line) if line else None, stack=list(map(str, stack.lines)), scope=scope_in(name))
 
     def _lender(self, instruction: Instruction, producers_first: bool) -> Instruction | None:
         own = self._stacks.get(instruction)

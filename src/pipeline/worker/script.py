@@ -168,7 +168,7 @@ class _ScriptPoint:
         return task_for(self._point, context, taken, chooser.others, second_run, self._source_of)
 
     def _source_of(self, function: "Function") -> str | None:
-        return ownership.place(function.file, function.line) if function.file else None
+        return ownership.place(function.file, function.line) if function.file and function.line else None
 
     def _own_failure(self, error: BaseException) -> PointError:
         sys.stdout.flush()
