@@ -24,11 +24,11 @@ def per_shard(x, w):
     return lax.pmean(jnp.where(is_last, x.at[-1].set(w[0]), x).sum(0), "x")  # the user's
 
 def dies(x, w):
-    if any("locating" in frame.filename for frame in inspect.stack(0)):
+    if any("/localize/" in frame.filename for frame in inspect.stack(0)):
         os.abort()
     return x.sum(0)
 
-VARIANTS = {"dies": {"fn": dies}}
+VARIANTS = {"dies": {"fn": dies, "jit": False}}
 """
 
 

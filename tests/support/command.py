@@ -51,7 +51,8 @@ def sweep(*arguments, cwd, out="out", env=None):
     """A brief sweep or plan into `cwd/out`. The arguments override BRIEF."""
     given = {str(argument).partition("=")[0] for argument in arguments}
     brief = [setting for setting in BRIEF if setting.partition("=")[0] not in given]
-    ran = pipeline(*arguments, *brief, f"out={out}", cwd=cwd, env=env)
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    ran = pipeline(*arguments[:end], *brief, f"out={out}", *arguments[end:], cwd=cwd, env=env)
     ran.folder = Path(cwd, out)
     return ran
 

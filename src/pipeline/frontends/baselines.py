@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import jax
 
-from pipeline.numerics.reference import Baseline
+from pipeline.numerics.reference import Baseline, Basis
 from pipeline.program import meshes
 from pipeline.program.program import Program
 from pipeline.program.remesh import maps_over_devices
@@ -12,16 +12,16 @@ from pipeline.program.unshard import unshard, unsharded_inputs
 from pipeline.runtime.executable import Executable
 
 
-def as_written(sharded: Executable, device: jax.Device, doubt: str | None = None) -> Baseline:
+def as_written(sharded: Executable, device: jax.Device, **remarks: str | None) -> Baseline:
     """The same trace on one device."""
     alone = _on_device(sharded.program, sharded, device)
-    return Baseline(alone, "as_written", doubt, plays_devices=maps_over_devices(sharded.program.jaxpr))
+    return Baseline(alone, Basis("as_written", **remarks), plays_devices=maps_over_devices(sharded.program.jaxpr))
 
 
-def on_another_mesh(program: Program, sharded: Executable, device: jax.Device) -> Baseline:
+def on_another_mesh(program: Program, sharded: Executable, device: jax.Device, **remarks: str | None) -> Baseline:
     """`program` is the same code, traced for a mesh of one device."""
     same_inputs = replace(program, mesh=sharded.program.mesh, inputs=sharded.program.inputs)
-    return Baseline(_on_device(same_inputs, sharded, device), "another_mesh")
+    return Baseline(_on_device(same_inputs, sharded, device), Basis("another_mesh", **remarks))
 
 
 def _on_device(program: Program, sharded: Executable, device: jax.Device) -> Executable:

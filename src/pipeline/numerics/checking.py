@@ -3,15 +3,16 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from pipeline.numerics import fingerprints, low_precision
+from pipeline.numerics import copies, fingerprints, low_precision
 from pipeline.numerics.comparison import Comparison, run
 from pipeline.numerics.problem import Candidate, Problem
+from pipeline.numerics.reference import Basis
 from pipeline.numerics.tolerance import Rule
 from pipeline.numerics.verify import judge, mismatch
 from pipeline.program.dtypes import DType, epsilon, float_bits
 from pipeline.program.upcast import low_precision_types
 from pipeline.results.location import Excuse, Location, NotFinite
-from pipeline.results.records import Check, Compared, Fingerprints, Record
+from pipeline.results.records import Check, Fingerprints, Record
 from pipeline.runtime.outputs import Output
 from pipeline.wording import listed
 
@@ -44,6 +45,20 @@ class Verdict:
 def check(candidate: Candidate, outputs: list[Output]) -> tuple[Verdict, Comparison | None]:
     """With the comparison that decided. It may empty `outputs`, to make room."""
     problem, ranks = candidate.problem, candidate.problem.ranks
+    if drifted := copies.drift(outputs, problem.computation.equal_parameters, ranks):
+        summary = Check(
+            size=problem.inputs.size,
+            max_abs_error=drifted.error,
+            tolerance=drifted.tolerance,
+            replicas_differ=True,
+            precision=None,
+            widened_from=[],
+            resolution=None,
+            note=None,
+            compared=["copies"],
+        )
+        prints = fingerprints.completed(fingerprints.unjudged(outputs, (), ranks), None, candidate)
+        return Verdict("wrong", drifted.reason, summary, prints), None
     if decided := _confirmed_by_cached_outputs(candidate, outputs):
         prints = fingerprints.completed(fingerprints.of_comparison(decided), decided, candidate)
         return _verdict(decided, candidate, prints), decided
@@ -72,10 +87,12 @@ def _verdict(decided: Comparison, candidate: Candidate, prints: Fingerprints) ->
     status, reason = judgement.status, judgement.reason
     if reason and size != candidate.problem.inputs.size:
         reason = f"At size {size}, the largest that could be checked: {reason}"
-    basis: tuple[Compared, str | None] | None = problem.reference.basis if problem.ranks.leads else None
-    compared, doubt = problem.ranks.broadcast(basis) or ("another_mesh", None)
-    if status == "ok" and doubt:
-        status, reason = "unchecked", doubt
+    basis = problem.ranks.broadcast(problem.reference.basis if problem.ranks.leads else Basis("another_mesh"))
+    if status == "ok" and basis.doubt:
+        status, reason = "unchecked", basis.doubt
+    elif status == "wrong" and basis.suspicion and not judgement.replicas_differ:
+        unsure = f"It differs from its run for one device, but that may be another program: {basis.suspicion}."
+        status, reason = "unchecked", f"Its copies agree. {unsure} {reason}"
     floats = {output.dtype for output in decided.outputs if float_bits(output.dtype)}
     used = decided.low_precision_types if decided.rounds_coarsely else _coarsest_first(floats)
     seen = [(leaf.allowed, leaf.extent.largest) for leaf in judgement.leaves.values()]
@@ -88,10 +105,10 @@ def _verdict(decided: Comparison, candidate: Candidate, prints: Fingerprints) ->
         precision="float32" if decided.upcast else str(used[0]) if used else None,
         widened_from=[str(dtype) for dtype in decided.low_precision_types] if decided.upcast else [],
         resolution=float(f"{max(parts):.2g}") if parts else None,
-        note=decided.note,
-        compared=["copies", compared],
+        note=" ".join(filter(None, (decided.note, basis.note))) or None,
+        compared=["copies", basis.compared],
     )
-    return Verdict(status, reason, summary, prints, doubt)
+    return Verdict(status, reason, summary, prints, basis.doubt)
 
 
 def _confirmed_by_cached_outputs(candidate: Candidate, outputs: list[Output]) -> Comparison | None:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 
 import jax
@@ -25,12 +25,21 @@ _LARGEST_STEP = 2.0**-5
 
 
 @dataclass(frozen=True)
+class Basis:
+    """What a comparison with a reference can show."""
+
+    compared: Compared
+    doubt: str | None = None  # why a result that agrees with it is still unchecked
+    suspicion: str | None = None  # why it may be another program, so that a result that differs is unchecked too
+    note: str | None = None
+
+
+@dataclass(frozen=True)
 class Baseline:
     """The user's own computation on one device."""
 
     executable: Executable
-    compared: Compared
-    doubt: str | None = None  # why a result that agrees with it is still unchecked
+    basis: Basis
     plays_devices: bool = False  # so its memory is not what one device alone would need
 
 
@@ -42,6 +51,7 @@ class Computation:
     baseline: Callable[[jax.Device], Baseline]
     reference: Callable[[jax.Device], Executable] | None = None  # the user's, which then decides
     tolerance: Mapping[str, float] | None = None
+    equal_parameters: Mapping[int, str] = field(default_factory=dict)  # of a pmap: see `copies`
 
 
 class Reference:
@@ -56,9 +66,8 @@ class Reference:
         return [each for each in (self._given, self._baseline.executable) if each]
 
     @property
-    def basis(self) -> tuple[Compared, str | None]:
-        """What a comparison with it is, and why that may not be enough."""
-        return ("another_mesh", None) if self._given else (self._baseline.compared, self._baseline.doubt)
+    def basis(self) -> Basis:
+        return Basis("another_mesh") if self._given else self._baseline.basis
 
     @cached_property
     def unsharded(self) -> OneDevice:

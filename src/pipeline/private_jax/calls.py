@@ -44,6 +44,7 @@ class Call:
 
 
 observer: Callable[[Call], None] | None = None
+traced_observer: Callable[[Sequence[object]], None] | None = None  # of each call's arguments while another is traced
 
 
 @functools.cache
@@ -70,10 +71,14 @@ def _report(call: Call | None) -> None:
 def _report_jits() -> None:
     run: Callable[..., tuple[object, ...]] = pjit._run_python_pjit
 
-    def reporting(p: Any, flat: list[object], fun: Callable[..., object], *rest: object) -> tuple[object, ...]:
+    def reporting(
+        p: Any, flat: list[object], fun: Callable[..., object], arguments: Sequence[object], *rest: object
+    ) -> tuple[object, ...]:
+        if traced_observer and not core.trace_state_clean():
+            traced_observer(arguments)
         call = _call(fun, p.params, flat, p.in_tree, p.out_tree) if _is_watched() else None
         _report(call)
-        results = run(p, flat, fun, *rest)
+        results = run(p, flat, fun, arguments, *rest)
         # Given the executable, JAX would make the later calls from C++, unseen.
         return results if call is None else (*results[:5], None, *results[6:])
 

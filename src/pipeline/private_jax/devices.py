@@ -2,17 +2,28 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
-from jax._src import xla_bridge
+from jax._src import core, xla_bridge
 from jax.sharding import Mesh
 
-# `meshes`: it sees all devices, and every mesh that it makes has one. `devices`: it sees one.
-Shrinking = Literal["meshes", "devices"]
-_shrunk: tuple[Shrinking, jax.Device] | None = None
+_LISTS, _COUNTS = ("devices", "local_devices"), ("device_count", "local_device_count")
+
+
+@dataclass(frozen=True)
+class OneDeviceWorld:
+    """Every mesh has one device and there is one process, whatever `visible` and `count` say."""
+
+    device: jax.Device
+    visible: Callable[[], Sequence[jax.Device]]
+    count: Callable[[], int]
+
+
+_world: OneDeviceWorld | None = None
 
 
 def before_backends_start(prepare: Callable[[], None]) -> None:
@@ -28,49 +39,42 @@ def before_backends_start(prepare: Callable[[], None]) -> None:
 
 
 @functools.cache
-def allow_shrinking() -> None:
+def allow_one_device_worlds() -> None:
     """Before the script imports anything, which may keep these functions under names of its own."""
-    answers: dict[str, Callable[[Shrinking, jax.Device], object]] = {
-        "devices": _visible,
-        "local_devices": _visible,
-        "device_count": lambda *how: len(_visible(*how)),
-        "local_device_count": lambda *how: len(_visible(*how)),
-        "process_count": lambda *_: 1,
-    }
-    for name, answer in answers.items():
-        setattr(jax, name, _answering(getattr(jax, name), answer))
+    for name in (*_LISTS, *_COUNTS, "process_count"):
+        answering = _answering(name, getattr(jax, name))
+        setattr(jax, name, answering)
+        setattr(xla_bridge, name, answering)
     new: Callable[..., Mesh] = Mesh.__new__
 
     def mesh_of_one(kind: type[Mesh], devices: Any, *rest: object, **keywords: object) -> Mesh:
-        if _shrunk and np.size(devices) > 1:
-            devices = np.array([_shrunk[1]]).reshape((1,) * np.ndim(devices))
+        if _world and np.size(devices) > 1:
+            devices = np.array([_world.device]).reshape((1,) * np.ndim(devices))
         return new(kind, devices, *rest, **keywords)
 
     Mesh.__new__ = staticmethod(mesh_of_one)  # type: ignore[assignment, method-assign]
 
 
 @contextlib.contextmanager
-def shrunk(how: Shrinking, device: jax.Device) -> Iterator[None]:
+def living_in(world: OneDeviceWorld) -> Iterator[None]:
     """In every thread, since a script may use several."""
-    global _shrunk
-    count, _shrunk = xla_bridge.process_count, (how, device)
-    xla_bridge.process_count = lambda backend=None: 1  # type: ignore[assignment]
+    global _world
+    _world = world
     try:
         yield
     finally:
-        _shrunk, xla_bridge.process_count = None, count
+        _world = None
 
 
-def _visible(how: Shrinking, device: jax.Device) -> list[jax.Device]:
-    return [device] if how == "devices" else list(device.client.devices())
-
-
-def _answering(
-    original: Callable[..., object], answer: Callable[[Shrinking, jax.Device], object]
-) -> Callable[..., object]:
+def _answering(name: str, original: Callable[..., object]) -> Callable[..., object]:
     @functools.wraps(original)
     def answering(*arguments: object, **keywords: object) -> object:
-        other_platform = _shrunk and _shrunk[1].platform != "cpu" and "cpu" in (*arguments, *keywords.values())
-        return original(*arguments, **keywords) if _shrunk is None or other_platform else answer(*_shrunk)
+        if _world is None or (_world.device.platform != "cpu" and "cpu" in (*arguments, *keywords.values())):
+            return original(*arguments, **keywords)
+        if name == "process_count":
+            return 1
+        if not core.trace_state_clean():  # where the question is about the mesh, not about the batch
+            return [_world.device] if name in _LISTS else 1
+        return _world.visible() if name in _LISTS else _world.count()
 
     return answering

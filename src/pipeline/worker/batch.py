@@ -9,7 +9,7 @@ from types import ModuleType
 import jax
 
 from pipeline.analysis.selection import grouped
-from pipeline.frontends.workload.building import read_workload
+from pipeline.frontends.workload.building import BUILDING, read_workload
 from pipeline.frontends.workload.source import FrozenSource
 from pipeline.frontends.workload.tasks import SizedWorkload
 from pipeline.numerics.reference_cache import ReferenceCache
@@ -59,7 +59,7 @@ class BatchRunner:
         info, runner = self._manifest.workloads[points[0].workload], self._runner
         device = runner.site.devices[0] if runner.ranks.leads else jax.local_devices()[0]
         build = functools.partial(read_workload, module, points[0].arguments, device)
-        if (workload := runner.shared_stage(points, "building", build)) is None:
+        if (workload := runner.shared_stage(points, BUILDING, build)) is None:
             return
         for done, (size, same_size) in enumerate(grouped(points, _size).items(), 1):
             with settings_kept():

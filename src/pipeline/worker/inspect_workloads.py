@@ -17,7 +17,7 @@ from typing import Any
 import jax
 
 from pipeline.failures import ContractError, raised
-from pipeline.frontends.workload.building import parameters_of, read_workload
+from pipeline.frontends.workload.building import BUILDING, parameters_of, read_workload
 from pipeline.frontends.workload.contract import Strategy, Workload
 from pipeline.frontends.workload.making import Made, make, spec_name
 from pipeline.frontends.workload.source import FrozenSource
@@ -34,6 +34,7 @@ _HARMLESS_SIZE = 256
 _PROBE_SIZES = ((32, 64, 128), (60, 120, 240), (256, 512, 1024), (1000, 2000, 4000))
 _HARMLESS_BYTES = 256 << 20
 _MOST_BUILDS = 64
+_WHY_ONE_DEVICE = "`build` is called with a mesh of one device, as well as with each point's."
 
 Arguments = dict[str, Value]
 
@@ -91,7 +92,7 @@ def _builds(module: ModuleType, info: WorkloadInfo, sets: list[Arguments]) -> li
         except Exception as error:
             errors.append(error)
     if not builds:
-        raise ContractError(raised(errors[0], "building"))
+        raise ContractError(f"{raised(errors[0], BUILDING, whole=True)} {_WHY_ONE_DEVICE}")
     return builds
 
 

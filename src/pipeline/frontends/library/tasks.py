@@ -59,7 +59,7 @@ def task_for(
 
     def baseline(device: jax.Device) -> Baseline:
         if (traced := alone() if maps_over_devices(program.jaxpr) else None) is None:
-            return as_written(executable, device, _ONLY_AS_WRITTEN if maps_over_devices(program.jaxpr) else None)
+            return as_written(executable, device, doubt=_ONLY_AS_WRITTEN if maps_over_devices(program.jaxpr) else None)
         return on_another_mesh(traced, executable, device)
 
     def reference(fn: Callable[..., object], device: jax.Device) -> Executable:

@@ -26,7 +26,7 @@ _as_imported = dict(vars(jax))
 def prepare_jax() -> None:
     """As soon as the script has imported it."""
     calls.report_calls()
-    devices.allow_shrinking()
+    devices.allow_one_device_worlds()
     private_jax.keep_lines_of_backward_functions(OWN_BACKWARD)
     _as_imported.update(vars(jax))
 

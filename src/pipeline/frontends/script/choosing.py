@@ -1,5 +1,6 @@
 """Which of the programs that a script runs is its step, and when to stop looking."""
 
+import hashlib
 import linecache
 import time
 from collections import Counter
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import ClosedJaxpr
 from jax.sharding import Mesh, NamedSharding
 
@@ -18,6 +20,7 @@ from pipeline.frontends.script.snapshots import Snapshot, snapshot
 from pipeline.frontends.script.weighing import Weight, weigh
 from pipeline.private_jax.calls import Call, Function
 from pipeline.program.remesh import meshes_named
+from pipeline.runtime.outputs import raw_bytes
 from pipeline.wording import counted, listed
 
 DEFAULT_CALL = 3  # the first may have inputs that are not placed yet, and its zeros hide faults
@@ -36,6 +39,7 @@ class Taken:
     mesh: Mesh | None
     repeated: frozenset[int]  # positions at which the call before had the very same array
     x64: bool
+    uniform: list[dict[int, bytes]]  # for each call of a pmap so far, digests of the arguments that its devices share
 
 
 @dataclass(eq=False)
@@ -132,6 +136,7 @@ class Chooser:
         return self._read[id(jaxpr)][1:]
 
     def _take(self, call: Call, number: int, mesh: Mesh | None) -> Taken:
+        earlier = self.taken.uniform if self.taken and number > 1 else []
         self.taken = None  # or two copies would be held at once
         shardings = [getattr(argument, "sharding", None) for argument in call.arguments]
         loose = [x if s is None or s.num_devices == 1 else None for x, s in zip(call.arguments, shardings, strict=True)]
@@ -140,7 +145,18 @@ class Chooser:
         self._before = loose
         snapshots = list(map(snapshot, call.arguments))
         kept = replace(call, arguments=[x if n in repeated else None for n, x in enumerate(call.arguments)])
-        return Taken(kept, number, snapshots, shardings, mesh, repeated, bool(jax.config.jax_enable_x64))
+        uniform = [*earlier, _uniform(call, snapshots)] if call.is_pmap else []
+        return Taken(kept, number, snapshots, shardings, mesh, repeated, bool(jax.config.jax_enable_x64), uniform)
+
+
+def _uniform(call: Call, snapshots: list[Snapshot]) -> dict[int, bytes]:
+    found = {}
+    for position, (sharding, held) in enumerate(zip(call.in_shardings, snapshots, strict=True)):
+        for axis in (axis for axis, entry in enumerate(getattr(sharding, "spec", ())) if entry):
+            parts = (part for region in held.regions.values() for part in np.moveaxis(region, axis, 0))
+            if len(digests := {hashlib.sha256(raw_bytes(part)).digest() for part in parts}) == 1:
+                found[position] = digests.pop()
+    return found
 
 
 def _mesh_of(call: Call, named: list[Mesh]) -> Mesh | None:

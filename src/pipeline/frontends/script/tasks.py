@@ -11,7 +11,7 @@ from pipeline.failures import NotApplicableError
 from pipeline.frontends.baselines import as_written, on_another_mesh
 from pipeline.frontends.script.choosing import Seen, Taken
 from pipeline.frontends.script.programs import program_of
-from pipeline.frontends.script.second_run import NoSecondRunError, SecondRun
+from pipeline.frontends.script.second_run import NoSecondRunError, OnOneDevice, SecondRun
 from pipeline.frontends.script.snapshots import as_inputs
 from pipeline.numerics.problem import Candidate, Problem
 from pipeline.numerics.reference import Baseline, Computation
@@ -19,17 +19,20 @@ from pipeline.private_jax.calls import Function
 from pipeline.program import meshes
 from pipeline.program.program import Program
 from pipeline.program.remesh import maps_over_devices
+from pipeline.program.roles import roles
 from pipeline.program.unshard import unshard
 from pipeline.results.points import Point
 from pipeline.results.records import OtherProgram, StepInfo, Throughput
 from pipeline.runtime.context import Context
 from pipeline.runtime.executable import Arguments, Definition, Executable
 from pipeline.runtime.inputs import Inputs
+from pipeline.runtime.process_group import ProcessGroup
 
 _ONLY_AS_WRITTEN = (
     "Its copies agree, and the compiler kept to what is written. But the collectives in its shard_map can be checked "
     "only against the script run for one device, and "
 )
+_EAGER = "The script calls this shard_map outside `jit`, which is far slower than the compiled program that was timed."
 
 
 class _AsTheScriptCallsIt(Executable):
@@ -80,22 +83,36 @@ def _candidate(context: Context, taken: Taken, second_run: SecondRun) -> Candida
     needs_second_run = maps_over_devices(program.jaxpr) and not taken.call.is_pmap
 
     @functools.cache
-    def second() -> Program | str:
+    def second() -> OnOneDevice | str:
         try:
-            return second_run.program(program, site.devices[0]) if fits_one else "its inputs do not fit there"
+            return second_run.trace(program, context) if fits_one else "its inputs do not fit there"
         except NoSecondRunError as error:
-            return f"in that run {error}"
+            return f"that run gave no reference: {error}"
 
     def baseline(device: jax.Device) -> Baseline:
+        note = _EAGER if taken.call.is_eager else None
         if not needs_second_run:
-            return as_written(executable, device)
+            return as_written(executable, device, note=note)
         if isinstance(found := second(), str):
-            return as_written(executable, device, f"{_ONLY_AS_WRITTEN}{found}.")
-        return on_another_mesh(found, executable, device)
+            return as_written(executable, device, doubt=f"{_ONLY_AS_WRITTEN}{found}.", note=note)
+        return on_another_mesh(found.program, executable, device, suspicion=found.suspicion, note=note)
 
     def on_one_device() -> Program | None:
-        if not maps_over_devices(program.jaxpr):
+        if not needs_second_run:
             return unshard(program)
-        return found if needs_second_run and isinstance(found := second(), Program) else None
+        return None if isinstance(found := second(), str) else found.program
 
-    return Candidate(Problem(Computation(inputs, baseline), context), executable, on_one_device)
+    equal = _equal_parameters(program, taken, context.ranks) if taken.call.is_pmap else {}
+    return Candidate(Problem(Computation(inputs, baseline, equal_parameters=equal), context), executable, on_one_device)
+
+
+def _equal_parameters(program: Program, taken: Taken, ranks: ProcessGroup) -> dict[int, str]:
+    """By their successors among the outputs: those that were the same on every device, at any call."""
+    by_call = zip(*ranks.all_gather(taken.uniform), strict=True)
+    equal = {n for first, *rest in by_call for n, digest in first.items() if all(x.get(n) == digest for x in rest)}
+    found = roles(program)
+    return {
+        found.successors[n]: program.inputs[n].path
+        for n in sorted(equal & set(found.parameters))
+        if n in found.successors
+    }

@@ -15,7 +15,7 @@ from pipeline.frontends.workload.making import Made, make
 from pipeline.frontends.workload.pmapped import Pmapped
 from pipeline.frontends.workload.strategies import FromHost, Jitted
 from pipeline.numerics.problem import Candidate, Problem
-from pipeline.numerics.reference import Baseline, Computation
+from pipeline.numerics.reference import Baseline, Basis, Computation
 from pipeline.numerics.reference_cache import ReferenceCache
 from pipeline.program import meshes
 from pipeline.program.program import Program
@@ -72,7 +72,9 @@ class SizedWorkload:
 
         computation = Computation(
             inputs=made.inputs,
-            baseline=lambda device: Baseline(alone(workload.single.fn, workload.single.donate, device), "another_mesh"),
+            baseline=lambda device: Baseline(
+                alone(workload.single.fn, workload.single.donate, device), Basis("another_mesh")
+            ),
             reference=workload.reference and functools.partial(alone, workload.reference, ()),
             tolerance=workload.tolerance,
         )
