@@ -29,7 +29,7 @@ def run_all(folder, scripts, *arguments, **keys):
         {"script": [sys.executable, str(written(folder, name, text))], **keys.get(name, {})}
         for name, text in scripts.items()
     ]
-    write(folder / "all.yaml", yaml.safe_dump({"devices": 4, "grids": grids}))
+    write(folder / "all.yaml", yaml.safe_dump({"devices": 4, "timeout_s": 120, "grids": grids}))
     return sweep("+sweep=all.yaml", *arguments, cwd=folder)
 
 

@@ -4,9 +4,8 @@ import re
 from pathlib import Path
 
 from pipeline.failures import is_users
-from pipeline.results.launches import tail
+from pipeline.results.launches import HEADING, tail
 
-_HEADING = re.compile(r"rank \d+( of \d+ on |: )")  # a rank prints one as it starts, and one for each point
 _COMMENTARY = ("submitit INFO", "submitit WARNING", "srun: ", "[Gloo]", "Extension modules: ")
 _STEP_DAEMON = re.compile(r"slurmstepd|\[\d{4}-\d\d-\d\dT[\d:.]+\] error: ")  # the second from SLURM 25.05 on
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
@@ -18,7 +17,7 @@ _MOST_FRAMES = 8
 def last_words(log: Path) -> list[str]:
     """What the rank wrote since it last began something. An earlier point's traceback would mislead."""
     lines = tail(log, 400)
-    start = max((number + 1 for number, line in enumerate(lines) if _HEADING.match(line)), default=0)
+    start = max((number + 1 for number, line in enumerate(lines) if HEADING.match(line)), default=0)
     return [line for line in lines[start:] if not line.startswith(_COMMENTARY) and not _STEP_DAEMON.match(line)]
 
 

@@ -68,6 +68,11 @@ def _report(call: Call | None) -> None:
             _state.inside = False
 
 
+def _finished(results: object) -> object:
+    """A loop that runs far ahead of its collectives can take every thread of virtual devices, and hang."""
+    return jax.block_until_ready(results)
+
+
 def _report_jits() -> None:
     run: Callable[..., tuple[object, ...]] = pjit._run_python_pjit
 
@@ -79,8 +84,10 @@ def _report_jits() -> None:
         call = _call(fun, p.params, flat, p.in_tree, p.out_tree) if _is_watched() else None
         _report(call)
         results = run(p, flat, fun, arguments, *rest)
-        # Given the executable, JAX would make the later calls from C++, unseen.
-        return results if call is None else (*results[:5], None, *results[6:])
+        if call is None:
+            return results
+        _finished(results[1])
+        return (*results[:5], None, *results[6:])  # given the executable, JAX would make the later calls unseen
 
     pjit._run_python_pjit = reporting
 
@@ -123,6 +130,7 @@ def _report_compiled() -> None:
     def running(compiled: stages.Compiled, *arguments: object, **keywords: object) -> object:
         if id(compiled) in known and _is_watched():
             _report(known[id(compiled)][1](jax.tree.leaves((arguments, keywords))))
+            return _finished(run(compiled, *arguments, **keywords))
         return run(compiled, *arguments, **keywords)
 
     pjit.jit_trace = type(jax.jit(abs)).trace = tracing  # type: ignore[attr-defined]
@@ -176,7 +184,8 @@ def _call(
     is_pmap = getattr(inner, "__module__", None) == "jax._src.pmap"
     if is_pmap:
         own = inspect.getclosurevars(inner).nonlocals
-        fun, names = own["fun"], _pmap_names(own)
+        fun = getattr(own["fun"], "f", own["fun"])  # JAX 0.10 has wrapped it
+        names = _pmap_names(fun, own)
     function = _function_of(fun)
     if function is None and getattr(fun, "_apply_primitive", False):
         function = _loop_body(jaxpr)
@@ -221,11 +230,11 @@ def _loop_body(jaxpr: ClosedJaxpr) -> Function | None:
     return None
 
 
-def _pmap_names(own: Mapping[str, Any]) -> list[str]:
+def _pmap_names(fun: Callable[..., object], own: Mapping[str, Any]) -> list[str]:
     """`pmap` passes its arguments flat."""
     arguments, keywords = own["in_tree"].unflatten(range(own["in_tree"].num_leaves))
     try:
-        parameters = list(inspect.signature(own["fun"]).parameters)
+        parameters = list(inspect.signature(fun).parameters)
     except (TypeError, ValueError):
         parameters = []
     positions = own.get("dyn_argnums") or range(len(arguments))

@@ -43,7 +43,7 @@ PATTERNS = {
     "by_hand": "written by hand",
 }
 
-_LINE = re.compile(r"(?:(?P<code>\w+)@)?(?P<source>[^/@]+:[1-9]\d*)")
+_LINE = re.compile(r"(?:(?P<code>\w+)@)?(?P<source>[^@]+:[1-9]\d*)")
 
 
 def is_expected(code: str, source: str | None, expected: Collection[str]) -> bool:

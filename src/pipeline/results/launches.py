@@ -5,6 +5,7 @@ A launch is one start of a job's ranks. When a point kills them, the next launch
 
 import json
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypedDict
@@ -16,6 +17,7 @@ from pipeline.results.validation import read_as
 START = "starting"  # the stage before any point
 IMPORT = "importing"  # the stage that a workload's points share
 WAIT = "waiting"  # of a rank that has done its part of a step
+HEADING = re.compile(r"rank \d+( of \d+ on |: )")  # a rank prints one as it starts, and one for each point
 STORAGE_EXIT = 74  # a rank could not write to the sweep folder (EX_IOERR)
 
 

@@ -17,7 +17,7 @@ from pipeline.failures import PointEndedError, PointError, raised
 from pipeline.frontends.script.running import NO_PROGRAM, Ending, OurModules, after_import, first_on_path, run_as_main
 from pipeline.ownership import UsersFiles
 from pipeline.results.assignment import Assignment
-from pipeline.results.launches import tail
+from pipeline.results.launches import HEADING, tail
 from pipeline.results.points import SCRIPT_STAGE
 from pipeline.worker import rank
 from pipeline.worker.linked_group import assemble
@@ -173,7 +173,8 @@ class _ScriptPoint:
     def _own_failure(self, error: BaseException) -> PointError:
         sys.stdout.flush()
         sys.stderr.flush()
-        output = "\n".join(tail(self._assignment.launch.script_log(self._settings.rank), _LINES_SHOWN))
+        lines = tail(self._assignment.launch.script_log(self._settings.rank), _LINES_SHOWN)
+        output = "\n".join(line for line in lines if not HEADING.match(line))
         if isinstance(error, SystemExit):
             last = f": {output.splitlines()[-1].strip()[:300].rstrip('.')}" if output else ""
             return PointError(
