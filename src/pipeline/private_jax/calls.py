@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import sys
+import traceback
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,6 +19,7 @@ from jax.tree_util import PyTreeDef
 _JAX = Path(jax.__file__).parent
 _LOOPS = ("scan", "while")
 _state = threading.local()
+_jitted_by_users: dict[int, object] = {}  # by id
 
 
 @dataclass(frozen=True)
@@ -89,7 +92,16 @@ def _report_jits() -> None:
         _finished(results[1])
         return (*results[:5], None, *results[6:])  # given the executable, JAX would make the later calls unseen
 
-    pjit._run_python_pjit = reporting
+    make: Callable[..., object] = pjit._cpp_pjit
+
+    def making(fun: Callable[..., object], *rest: object) -> object:
+        files = (Path(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        maker = next(file for file in files if file.parent != _JAX / "_src" or file.stem not in ("api", "pjit"))
+        if not maker.is_relative_to(_JAX):
+            _jitted_by_users[id(fun)] = fun
+        return make(fun, *rest)
+
+    pjit._run_python_pjit, pjit._cpp_pjit = reporting, making  # type: ignore[assignment]
 
 
 def _report_compiled() -> None:
@@ -153,7 +165,7 @@ def _report_eager_shard_maps() -> None:
         def reporting(*arguments: object) -> object:
             if not _is_watched():
                 return mapped(*arguments)
-            _report(_eager_call(jitted(), fun, arguments))
+            _report(_eager_call(jitted(), arguments))
             _state.inside = True  # it runs each operation as a program of its own
             try:
                 return mapped(*arguments)
@@ -165,13 +177,13 @@ def _report_eager_shard_maps() -> None:
     shard_map._shard_map = making  # type: ignore[assignment]
 
 
-def _eager_call(jitted: Any, fun: Callable[..., object], arguments: tuple[object, ...]) -> Call | None:
+def _eager_call(jitted: Any, arguments: tuple[object, ...]) -> Call | None:
     try:
         traced = jitted.trace(*arguments)
     except Exception:  # it needs values, or is about to raise the same by itself
         return None
     flat = [*traced._consts, *jax.tree.leaves(arguments)]
-    call = _call(fun, traced._params, flat, traced._in_tree, traced.out_tree)
+    call = _call(jitted._fun, traced._params, flat, traced._in_tree, traced.out_tree)
     return call and replace(call, is_eager=True)
 
 
@@ -211,14 +223,14 @@ def _call(
 
 def _function_of(fun: Any) -> Function | None:
     """Through wrappers, partials and callable objects."""
-    is_jitted_again = hasattr(fun, "lower")  # as in jax.jit(jnp.cumsum), which is the user's doing
+    is_users = id(fun) in _jitted_by_users  # as in jax.jit(jnp.cumsum)
     while (inner := getattr(fun, "__wrapped__", None) or getattr(fun, "func", None)) is not None and callable(inner):
         fun = inner
     code = getattr(fun, "__code__", None) or getattr(getattr(type(fun), "__call__", None), "__code__", None)  # noqa: B004
     name = getattr(fun, "__name__", type(fun).__name__)
     if code and not Path(code.co_filename).is_relative_to(_JAX):
         return Function(name, code.co_filename, code.co_firstlineno)
-    return Function(name, None, None) if is_jitted_again else None
+    return Function(name, None, None) if is_users else None
 
 
 def _loop_body(jaxpr: ClosedJaxpr) -> Function | None:
