@@ -85,6 +85,8 @@ def check(candidate: Candidate, outputs: list[Output]) -> tuple[Verdict, Compari
 def _verdict(decided: Comparison, candidate: Candidate, prints: Fingerprints) -> Verdict:
     judgement, problem, size = decided.judgement, decided.problem, decided.problem.inputs.size
     status, reason = judgement.status, judgement.reason
+    if status == "unchecked" and problem.computation.tolerance_name:
+        reason = f"{reason} Set {problem.computation.tolerance_name} to decide."
     if reason and size != candidate.problem.inputs.size:
         reason = f"At size {size}, the largest that could be checked: {reason}"
     basis = problem.ranks.broadcast(problem.reference.basis if problem.ranks.leads else Basis("another_mesh"))
@@ -153,7 +155,9 @@ def _with_coarser_types_named(decided: Comparison, candidate: Candidate) -> Comp
         return decided
     allowed = max(map(epsilon, decided.low_precision_types), default=0.0)
     coarser = sorted(str(dtype) for dtype in low_precision_types(jaxpr) if epsilon(dtype) > allowed)
-    hint = f" It rounds to {listed(coarser)}, which `fn` does not; if that is meant, set TOLERANCE." if coarser else ""
+    name = candidate.problem.computation.tolerance_name
+    advice = f"; if that is meant, set {name}" if name else ""
+    hint = f" It rounds to {listed(coarser)}, which the reference does not{advice}." if coarser else ""
     return decided.saying(reason=f"{decided.judgement.reason}{hint}")
 
 

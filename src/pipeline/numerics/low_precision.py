@@ -126,7 +126,7 @@ def _not_upcast(real: Comparison, why: str) -> Comparison:
     close = real.by(_rule(real, "close"))
     if close.judgement.status == "ok":
         return loose
-    doubt = f"In {_names(real)} that may be rounding or an error. {real.note} Set TOLERANCE to decide."
+    doubt = f"In {_names(real)} that may be rounding or an error. {real.note}"
     return close.saying(status="unchecked", reason=f"{close.judgement.reason} {doubt}", replicas_differ=False)
 
 

@@ -51,6 +51,7 @@ class Computation:
     baseline: Callable[[jax.Device], Baseline]
     reference: Callable[[jax.Device], Executable] | None = None  # the user's, which then decides
     tolerance: Mapping[str, float] | None = None
+    tolerance_name: str | None = None  # under which the user can give one
     equal_parameters: Mapping[int, str] = field(default_factory=dict)  # of a pmap: see `copies`
 
 

@@ -156,7 +156,7 @@ def _judge_block(block: Shard, expected: Output, extent: Gap, answer: _Answer, r
     if bits and noise and rule.kind in ("full", "loose") and _drowned(worst, expected, extent, answer):
         reason = (
             f"{expected.path} on {block.holder} is off by {worst.error:.3g}, but rounding alone moves it as far, "
-            "so right and wrong cannot be told apart; use fewer steps or a wider dtype, or set TOLERANCE."
+            "so right and wrong cannot be told apart; use fewer steps or a wider dtype."
         )
         return Judgement("unchecked", reason, error, worst.tolerance), worst.gap
     return Judgement("ok", None, error, worst.tolerance), worst.gap

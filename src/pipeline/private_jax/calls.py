@@ -3,8 +3,8 @@
 import functools
 import inspect
 import sys
-import traceback
 import threading
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path

@@ -68,7 +68,7 @@ def task_for(
 
     given = contract.function("reference", options.reference)
     tolerance = contract.tolerance_bounds(options.tolerance)
-    computation = Computation(inputs, baseline, given and functools.partial(reference, given), tolerance)
+    computation = Computation(inputs, baseline, given and functools.partial(reference, given), tolerance, "tolerance=")
     candidate = Candidate(Problem(computation, context), executable, alone)
     description = Description(
         contract.finding_codes("EXPECTED", options.expected), functions.defined_at(subject.fn, context.is_user_file)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import jax
 from jax.sharding import Mesh
@@ -62,11 +63,15 @@ def task_for(
     work = next((Throughput(unit=unit, per_call=amount, per_s=None) for unit, amount in script.work.items()), None)
     description = Description((), step["source"], work, step)
     return Task(
-        point, context, context.site.devices, lambda: description, lambda: _candidate(context, taken, second_run)
+        point,
+        context,
+        context.site.devices,
+        lambda: description,
+        lambda: _candidate(context, taken, second_run, point.size),
     )
 
 
-def _candidate(context: Context, taken: Taken, second_run: SecondRun) -> Candidate:
+def _candidate(context: Context, taken: Taken, second_run: SecondRun, size: int | None) -> Candidate:
     site = context.site
     mesh = taken.mesh or meshes.build_mesh({"x": 1}, site.devices[:1])
     if mesh.size != len(site.devices):
@@ -76,7 +81,7 @@ def _candidate(context: Context, taken: Taken, second_run: SecondRun) -> Candida
         )
     program = program_of(taken.call, taken.shardings, mesh)
     fits_one = sum(leaf.bytes for leaf in program.inputs) <= site.room_bytes(busy_devices=1)
-    inputs = as_inputs(program.inputs, taken.snapshots, context.ranks, gather=fits_one)
+    inputs = replace(as_inputs(program.inputs, taken.snapshots, context.ranks, gather=fits_one), size=size)
     taken.snapshots.clear()
     executable = _AsTheScriptCallsIt(program, inputs, mesh, taken)
     # A pmap means vmap over its axis, and without a shard_map the mesh has no part in what is computed.

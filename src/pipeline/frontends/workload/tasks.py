@@ -77,6 +77,7 @@ class SizedWorkload:
             ),
             reference=workload.reference and functools.partial(alone, workload.reference, ()),
             tolerance=workload.tolerance,
+            tolerance_name="TOLERANCE",
         )
         return Problem(computation, self.context, self._cache)
 
