@@ -15,7 +15,7 @@ maxtext)
   ;;
 keras)
   install --no-deps keras-hub==0.32.0 # its own list holds TensorFlow
-  install "${jax[@]}" keras==3.15.1 regex tokenizers kagglehub
+  install "${jax[@]}" keras==3.15.1 regex tokenizers kagglehub grain
   ;;
 fdtdx) install "${jax[@]}" fdtdx==0.6.3 ;;
 xlb) install "${jax[@]}" xlb==0.3.1 warp-lang==1.10.0 ;;

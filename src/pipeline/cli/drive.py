@@ -28,7 +28,7 @@ def begin(folder: SweepFolder, notes: list[str], publisher: Publisher) -> int:
     if any(point.script for point in manifest.points):
         say(
             "Your script really runs, up to its step, for each point: what it writes or sends until then, it does. "
-            "If its step holds a shard_map, it runs a second time, for one device."
+            "If its step holds a shard_map, it then runs again, for one device."
         )
     for note in notes + [
         f"{w.name} has no IN_SPECS: {w.default_specs}." for w in manifest.workloads.values() if w.default_specs

@@ -92,8 +92,8 @@ def _verdict(decided: Comparison, candidate: Candidate, prints: Fingerprints) ->
     basis = problem.ranks.broadcast(problem.reference.basis if problem.ranks.leads else Basis("another_mesh"))
     if status == "ok" and basis.doubt:
         status, reason = "unchecked", basis.doubt
-    elif status == "wrong" and basis.suspicion and not judgement.replicas_differ:
-        unsure = f"It differs from its run for one device, but that may be another program: {basis.suspicion}."
+    elif status == "wrong" and not judgement.replicas_differ and (suspicion := _suspicion(problem)):
+        unsure = f"It differs from its run for one device, but that may be another program: {suspicion}."
         status, reason = "unchecked", f"Its copies agree. {unsure} {reason}"
     floats = {output.dtype for output in decided.outputs if float_bits(output.dtype)}
     used = decided.low_precision_types if decided.rounds_coarsely else _coarsest_first(floats)
@@ -111,6 +111,10 @@ def _verdict(decided: Comparison, candidate: Candidate, prints: Fingerprints) ->
         compared=["copies", basis.compared],
     )
     return Verdict(status, reason, summary, prints, basis.doubt)
+
+
+def _suspicion(problem: Problem) -> str | None:
+    return problem.ranks.broadcast(problem.reference.suspicion() if problem.ranks.leads else None)
 
 
 def _confirmed_by_cached_outputs(candidate: Candidate, outputs: list[Output]) -> Comparison | None:

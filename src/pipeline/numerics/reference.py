@@ -30,7 +30,6 @@ class Basis:
 
     compared: Compared
     doubt: str | None = None  # why a result that agrees with it is still unchecked
-    suspicion: str | None = None  # why it may be another program, so that a result that differs is unchecked too
     note: str | None = None
 
 
@@ -40,6 +39,7 @@ class Baseline:
 
     executable: Executable
     basis: Basis
+    suspicion: Callable[[], str | None] | None = None  # why it may be another program, from which a result may differ
     plays_devices: bool = False  # so its memory is not what one device alone would need
 
 
@@ -69,6 +69,9 @@ class Reference:
     @property
     def basis(self) -> Basis:
         return Basis("another_mesh") if self._given else self._baseline.basis
+
+    def suspicion(self) -> str | None:
+        return self._baseline.suspicion() if self._baseline.suspicion and not self._given else None
 
     @cached_property
     def unsharded(self) -> OneDevice:

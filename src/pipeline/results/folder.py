@@ -128,9 +128,9 @@ class SweepFolder:
                 path.rename(renamed)
         for record in filter(None, map(self.read_record, self.recorded_ids())):
             self.write_record(record)
-        self.scrub_layouts()
+        self._scrub_layouts()
 
-    def scrub_layouts(self) -> None:
+    def _scrub_layouts(self) -> None:
         """A search writes the arguments of `build` into them."""
         for path in self.path.glob("layouts*.py"):
             if (text := self.manifest.secrets.scrubbed(path.read_text())) != path.read_text():

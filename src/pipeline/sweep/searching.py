@@ -119,7 +119,6 @@ def _work(folder: SweepFolder, cell: Cell, request: Request, tell: Callable[[str
             finally:
                 worker.kill()
                 keep_private(path.parent)
-                folder.scrub_layouts()
 
 
 def _environment(manifest: Manifest, point: Point) -> dict[str, str]:

@@ -2,6 +2,8 @@
 
 import builtins
 import contextlib
+import functools
+import hashlib
 import itertools
 import os
 import queue
@@ -9,10 +11,9 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
 
 import jax
 import numpy as np
@@ -27,14 +28,15 @@ from pipeline.ownership import is_library, place
 from pipeline.private_jax import calls
 from pipeline.private_jax.devices import OneDeviceWorld, living_in
 from pipeline.program import meshes
-from pipeline.program.dtypes import float_bits, is_key
+from pipeline.program.bodies import constants_in, equations
 from pipeline.program.program import Program
 from pipeline.program.remesh import maps_over_devices
 from pipeline.results.points import Script
 from pipeline.runtime.context import Context
-from pipeline.runtime.outputs import to_host
+from pipeline.runtime.outputs import raw_bytes, to_host
 
 _RUN = jax.make_user_context(None)  # a part of the key of JAX's caches, which hold the earlier runs' traces
+_runs = itertools.count()
 _LEAST_PATIENCE_S = 60.0
 
 
@@ -45,7 +47,7 @@ class NoSecondRunError(Exception):
 @dataclass(frozen=True)
 class OnOneDevice:
     program: Program
-    suspicion: str | None  # why it may be another program, so that a difference from it shows nothing
+    suspicion: Callable[[], str | None]  # why it may be another program, so that a difference from it shows nothing
 
 
 @dataclass(frozen=True)
@@ -69,20 +71,20 @@ class SecondRun:
         }
         obstacles = {}
         for words, world in ways.items():
-            print(f"Running the script again, {words}, for the reference.", flush=True)
+            run = functools.partial(self._program_in, world, first, _packages_in(first, context))
             try:
                 with _counts_noticed(context) as uses:
-                    second = _like(first, self._step_in(world, words), every[0])
+                    second = run()
             except NoSecondRunError as error:
                 obstacles[words] = str(error).rstrip(".")
                 continue
-            counted = uses and f"{uses[0]} computes with the count of devices, and that run had to keep the count"
-            return OnOneDevice(second, counted or _other_constants(first, second))
+            return OnOneDevice(second, functools.cache(functools.partial(_suspicion, second, uses, run)))
         if len(set(obstacles.values())) == 1:
             raise NoSecondRunError(f"it {obstacles.popitem()[1]}")
         raise NoSecondRunError("; ".join(f"{words}, it {what}" for words, what in obstacles.items()))
 
-    def _step_in(self, world: OneDeviceWorld, name: str) -> calls.Call:
+    def _program_in(self, world: OneDeviceWorld, first: Program, packages: set[str]) -> Program:
+        print("Running the script again, for one device.", flush=True)
         endings: queue.SimpleQueue[Ending] = queue.SimpleQueue()
         found: list[calls.Call] = []
         turns = itertools.count()
@@ -93,11 +95,11 @@ class SecondRun:
             return bool(found)
 
         def run() -> None:
-            with _RUN(name):
+            with _RUN(next(_runs)):
                 endings.put(Ending(raised=run_as_main(self.script.parsed)))
 
         patience_s = max(_LEAST_PATIENCE_S, 3 * self.first_run_s)
-        with _as_at_first(self.script), self.modules.hidden(), living_in(world):
+        with _as_at_first(self.script, packages), self.modules.hidden(), living_in(world):
             capturing.hold_when(is_the_step, endings)
             threading.Thread(target=run, daemon=True).start()
             try:
@@ -110,7 +112,7 @@ class SecondRun:
             raise NoSecondRunError(raised(error, None, whole=True))
         if not found:
             raise NoSecondRunError("ended without calling its step")
-        return found[0]
+        return _like(first, found[0], world.device)
 
 
 def _like(first: Program, call: calls.Call, device: jax.Device) -> Program:
@@ -145,38 +147,46 @@ def _counts_noticed(context: Context) -> Iterator[list[str]]:
         calls.traced_observer, builtins.len = None, usual
 
 
-def _other_constants(first: Program, second: Program) -> str | None:
-    """As when the step closes over data or a key that the script draws anew in each run."""
-    ours, theirs = (
-        [x for x in program.jaxpr.consts if np.size(x) > 1 or is_key(x.dtype)] for program in (first, second)
-    )
-    for constant in ours:
-        alike = [x for x in theirs if (x.shape, x.dtype) == (constant.shape, constant.dtype)]
-        if alike and getattr(constant, "is_fully_addressable", True) and not any(_agree(constant, x) for x in alike):
-            return f"its step closes over a {constant.dtype}{list(constant.shape)} that had other values in that run"
-    return None
+def _suspicion(second: Program, uses: list[str], run_again: Callable[[], Program]) -> str | None:
+    """It costs one more run, so it is asked for only where the results differ."""
+    if uses:
+        return f"{uses[0]} computes with the count of devices, and that run had to keep the count"
+    try:
+        if _digest(run_again()) == _digest(second):
+            return None
+    except NoSecondRunError as error:
+        return f"when that run was repeated, it {str(error).rstrip('.')}"
+    return "its step has other constants each time that the script is run, as when random numbers are not seeded"
 
 
-def _agree(one: jax.Array, other: jax.Array) -> bool:
-    values, others = to_host(one), to_host(other)
-    if not float_bits(values.dtype):
-        return bool(np.array_equal(values, others))
-    values, others = values.astype(np.complex128), others.astype(np.complex128)
-    return bool(
-        np.allclose(
-            values, others, 1e-6, 1e-6 * np.abs(np.nan_to_num(values, posinf=0, neginf=0)).max(), equal_nan=True
-        )
-    )
+def _digest(program: Program) -> bytes:
+    digest = hashlib.sha256(" ".join(eqn.primitive.name for eqn in equations(program.jaxpr)).encode())
+    for constant in constants_in(program.jaxpr):
+        digest.update(raw_bytes(to_host(constant) if isinstance(constant, jax.Array) else np.asarray(constant)))
+    return digest.digest()
+
+
+def _packages_in(program: Program, context: Context) -> set[str]:
+    """Whose code the step runs. One with compiled modules cannot be imported twice."""
+    stacks = (eqn.source_info.traceback for eqn in equations(program.jaxpr))
+    files = {code.co_filename for stack in stacks if stack for code in stack.raw_frames()[0]}
+    own = {name.partition(".")[0] for name, file in _module_files() if file in files and context.is_user_file(file)}
+    return own - {name.partition(".")[0] for name, file in _module_files() if not file.endswith(".py")}
+
+
+def _module_files() -> Iterator[tuple[str, str]]:
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")  # getattr would wake a lazy module
+        if isinstance(file, str) and name != "__main__":
+            yield name, file
 
 
 @contextlib.contextmanager
-def _as_at_first(script: Script) -> Iterator[None]:
-    """The user's own modules are imported anew, since one may have made a mesh. Installed ones stay as they are."""
-    for name, module in list(sys.modules.items()):
-        file = getattr(module, "__dict__", {}).get("__file__")
-        is_source = isinstance(file, str) and file.endswith(".py")
-        if is_source and name != "__main__" and not is_library(Path(cast(str, file)).absolute()):
-            del sys.modules[name]
+def _as_at_first(script: Script, packages: set[str]) -> Iterator[None]:
+    """The user's modules and those packages are imported anew, since they may hold a mesh, or count their objects."""
+    own = {name for name, file in _module_files() if file.endswith(".py") and not is_library(Path(file).absolute())}
+    for name in [name for name in sys.modules if name in own or name.partition(".")[0] in packages]:
+        del sys.modules[name]
     os.chdir(script.cwd)
     # Only the main thread may set a handler.
     handle, signal.signal = signal.signal, lambda *_: signal.SIG_DFL  # type: ignore[assignment]

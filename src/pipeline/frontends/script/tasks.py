@@ -100,7 +100,7 @@ def _candidate(context: Context, taken: Taken, second_run: SecondRun, size: int 
             return as_written(executable, device, note=note)
         if isinstance(found := second(), str):
             return as_written(executable, device, doubt=f"{_ONLY_AS_WRITTEN}{found}.", note=note)
-        return on_another_mesh(found.program, executable, device, suspicion=found.suspicion, note=note)
+        return replace(on_another_mesh(found.program, executable, device, note=note), suspicion=found.suspicion)
 
     def on_one_device() -> Program | None:
         if not needs_second_run:

@@ -1,0 +1,142 @@
+"""Programs on public libraries, unedited, each library in an environment of its own: `make scripts`."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.command import sweep
+
+HERE = Path(__file__).parent
+HOME = Path(os.environ.get("SHARDSWEEP_PUBLIC_HOME", HERE.parents[1] / ".venv-public"))
+# No cloud, no look-up of a cluster, and a model of a few thousand weights.
+MAXTEXT = """
+    run_name=trial hardware=cpu skip_jax_distributed_system=true steps=20 dataset_type=synthetic
+    enable_checkpointing=false enable_tensorboard=false jax_cache_dir= log_config=false enable_goodput_recording=false
+    monitor_goodput=false monitor_step_time_deviation=false enable_gcp_goodput_metrics=false
+    enable_gcp_step_deviation_metrics=false per_device_batch_size=2 max_target_length=32 base_emb_dim=64
+    base_mlp_dim=128 base_num_query_heads=4 base_num_kv_heads=4 head_dim=16 base_num_decoder_layers=2 vocab_size=256
+    sharding_tolerance=0.5 attention=dot_product
+"""
+EXPERTS = """
+    decoder_block=mixtral num_experts=4 num_experts_per_tok=2 base_moe_mlp_dim=128 ici_expert_parallelism=2
+    ici_fsdp_parallelism=2 megablox=false sparse_matmul=true use_ring_of_experts=true
+"""
+
+
+def python_of(library):
+    if not (HOME / library / ".installed").exists():
+        path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"  # for uv
+        command = [HERE / "install.sh", library, HOME / library, os.environ.get("SHARDSWEEP_PUBLIC_PYTHON", "3.12")]
+        subprocess.run(command, env=os.environ | {"PATH": path}, check=True)
+    return HOME / library / "bin" / "python"
+
+
+def packages_of(library):
+    return next(python_of(library).parents[1].glob("lib/*/site-packages"))
+
+
+def checked(folder, library, *command, keys=(), env=None):
+    ran = sweep("devices=4", *keys, "--", python_of(library), *command, cwd=folder, env=env)
+    assert ran.status in (0, 1), ran
+    return ran.point()
+
+
+def planted(folder, library, file, old, new):
+    """Variables under which a copy of the library is imported, with one fault in it."""
+    shutil.copytree(packages_of(library) / library, folder / "site-packages" / library)
+    path = folder / "site-packages" / file
+    assert path.read_text().count(old) == 1
+    path.write_text(path.read_text().replace(old, new))
+    return {"PYTHONPATH": str(folder / "site-packages")}
+
+
+def maxtext(folder, keys, env=None):
+    base = packages_of("maxtext") / "maxtext/configs/base.yml"
+    command = ["-m", "maxtext.trainers.pre_train.train", base, f"base_output_directory={folder}/run", *keys.split()]
+    return checked(folder, "maxtext", *command, env=env)
+
+
+def files_in(point):
+    return {(row["source"] or "").rpartition(":")[0] for row in point["traffic"]}
+
+
+def test_maxtext_tiny(tmp_path):
+    point = maxtext(tmp_path, MAXTEXT)
+    assert (point["status"], point["step"]["name"], point["findings"]) == ("ok", "train_step", []), point["reason"]
+    assert any(file.startswith("maxtext/layers/") for file in files_in(point))
+    assert len({row["source"] for row in point["traffic"] if row["kind"] == "all-gather"}) >= 6  # not one helper's
+
+
+def test_maxtext_experts(tmp_path):
+    point = maxtext(tmp_path, MAXTEXT + EXPERTS)
+    assert (point["status"], point["check"]["compared"]) == ("ok", ["copies", "another_mesh"]), point["reason"]
+
+
+def test_maxtext_experts_that_drop_a_sum(tmp_path):
+    lines = (packages_of("maxtext") / "maxtext/layers/moe.py").read_text().splitlines(keepends=True)
+    assert "psum_scatter(" in lines[5792]
+    rows = "(lambda x, axis, **_: jax.lax.dynamic_slice_in_dim(x, jax.lax.axis_index(axis) * (len(x) // jax.lax.axis_size(axis)), len(x) // jax.lax.axis_size(axis)))"  # noqa: E501
+    old = "".join(lines[5780:5800])
+    env = planted(
+        tmp_path,
+        "maxtext",
+        "maxtext/layers/moe.py",
+        old,
+        old.replace(lines[5792], lines[5792].replace("jax.lax.psum_scatter", rows)),
+    )
+    point = maxtext(tmp_path, MAXTEXT + EXPERTS, env)
+    assert (point["status"], point["findings"][0]["code"]) == ("wrong", "wrong_result"), point["reason"]
+    file, _, line = point["findings"][0]["source"].rpartition(":")
+    assert (file, abs(int(line) - 5793) <= 10) == ("maxtext/layers/moe.py", True), point["findings"][0]
+
+
+def test_keras(tmp_path):
+    point = checked(tmp_path, "keras", HERE / "programs/keras_gemma.py")
+    assert (point["status"], point["step"]["name"]) == ("ok", "train_step"), point["reason"]
+    assert any(
+        "decoder_block_0" in (finding["scope"] or "")
+        for finding in point["findings"]
+        if finding["code"] == "full_gather"
+    )
+
+
+def test_fdtdx(tmp_path):
+    point = checked(tmp_path, "fdtdx", HERE / "programs/fdtdx_dipole.py")
+    assert (point["status"], point["step"]["name"]) == ("ok", "simulate"), point["reason"]
+    assert "fdtdx/core/physics/curl.py" in files_in(point)
+
+
+def test_xlb(tmp_path):
+    point = checked(tmp_path, "xlb", HERE / "programs/xlb_cavity.py")
+    assert (point["status"], point["check"]["compared"]) == ("ok", ["copies", "another_mesh"]), point["reason"]
+    assert files_in(point) == {"xlb/distribute/distribute.py"}
+
+
+@pytest.mark.parametrize("fault", ["the wrong way", "not at all"])
+def test_xlb_with_a_halo_sent(tmp_path, fault):
+    text = (packages_of("xlb") / "xlb/distribute/distribute.py").read_text()
+    sent = {
+        "the wrong way": text.replace("perm=rightPerm", "perm=leftPerm"),
+        "not at all": text.replace("lax.ppermute(", "(lambda x, **_: x)("),
+    }
+    assert sent[fault] != text
+    env = planted(tmp_path, "xlb", "xlb/distribute/distribute.py", text, sent[fault])
+    point = checked(tmp_path, "xlb", HERE / "programs/xlb_cavity.py", env=env)
+    assert point["status"] == "wrong", point["reason"]
+
+
+def test_brax(tmp_path):
+    point = checked(tmp_path, "brax", HERE / "programs/brax_ppo.py")
+    assert (point["status"], point["step"]["name"]) == ("ok", "training_epoch"), point["reason"]
+
+
+def test_brax_without_its_pmean(tmp_path):
+    env = planted(
+        tmp_path, "brax", "brax/training/gradients.py", "jax.lax.pmean(grad, axis_name=pmap_axis_name)", "grad"
+    )
+    point = checked(tmp_path, "brax", HERE / "programs/brax_ppo.py", env=env)
+    assert (point["status"], point["check"]["replicas_differ"]) == ("wrong", True), point["reason"]
