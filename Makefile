@@ -12,7 +12,7 @@ BIN := $(VENV)/bin
 FLOORS := .venv-floors
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: run test quick floors lint pins
+.PHONY: run test quick scripts floors lint pins
 
 run: $(VENV)/.installed-$(or $(EXTRAS),base)
 	$(BIN)/python -m pipeline +sweep=quick
@@ -22,6 +22,10 @@ test: $(VENV)/.installed-dev$(if $(EXTRAS),$(comma)$(EXTRAS))
 
 quick:
 	$(MAKE) test TESTS=@tests/quick.txt
+
+# Public libraries, each installed in an environment of its own under .venv-public. PUBLIC picks some by name.
+scripts: $(VENV)/.installed-dev$(if $(EXTRAS),$(comma)$(EXTRAS))
+	$(BIN)/python -m pytest -n 2 tests/public/test_public.py $(if $(PUBLIC),-k "$(PUBLIC)")
 
 # An environment of its own, in which every dependency is the oldest that pyproject.toml allows.
 floors: $(FLOORS)/floors.txt

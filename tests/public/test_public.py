@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import filelock
 import pytest
 
 from support.command import sweep
@@ -28,10 +29,12 @@ EXPERTS = """
 
 
 def python_of(library):
-    if not (HOME / library / ".installed").exists():
-        path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"  # for uv
-        command = [HERE / "install.sh", library, HOME / library, os.environ.get("SHARDSWEEP_PUBLIC_PYTHON", "3.12")]
-        subprocess.run(command, env=os.environ | {"PATH": path}, check=True)
+    HOME.mkdir(exist_ok=True)
+    with filelock.FileLock(HOME / f"{library}.lock"):
+        if not (HOME / library / ".installed").exists():
+            path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"  # for uv
+            command = [HERE / "install.sh", library, HOME / library, os.environ.get("SHARDSWEEP_PUBLIC_PYTHON", "3.12")]
+            subprocess.run(command, env=os.environ | {"PATH": path}, check=True)
     return HOME / library / "bin" / "python"
 
 
@@ -39,8 +42,8 @@ def packages_of(library):
     return next(python_of(library).parents[1].glob("lib/*/site-packages"))
 
 
-def checked(folder, library, *command, keys=(), env=None):
-    ran = sweep("devices=4", *keys, "--", python_of(library), *command, cwd=folder, env=env)
+def checked(folder, library, *command, env=None):
+    ran = sweep("devices=4", "--", python_of(library), *command, cwd=folder, env=env)
     assert ran.status in (0, 1), ran
     return ran.point()
 

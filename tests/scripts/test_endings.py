@@ -18,6 +18,7 @@ SCRIPTS = {
         import argparse
         argparse.ArgumentParser().parse_args(["--lr"])
     """,
+    "raises_after_a_step": '{}[jax.jit(jax.grad(loss))(put(normal(8, 8)), put(normal(32, 8), "x")).ndim]',
     "asks": "import os\ninput('Overwrite? ')",
     "no_program": "import os",
     "leaves_children": """
@@ -47,6 +48,7 @@ def ran(tmp_path_factory):
     ("script", "words"),
     [
         ("raises", "JSONDecodeError at raises.py:3"),
+        ("raises_after_a_step", "KeyError at raises_after_a_step.py:8"),
         ("exits", "status 2"),
         ("asks", "waits for input"),
         ("no_program", "no step"),

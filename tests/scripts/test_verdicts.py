@@ -45,6 +45,7 @@ SCRIPTS = {
     """,
     "pmap_averaged": PMAP.format(slope='jax.lax.pmean(slope, "i")', w=EQUAL),
     "pmap_drifting": PMAP.format(slope="slope", w=EQUAL),
+    "pmap_asserting": PMAP.format(slope="slope", w=EQUAL).replace("while True: state =", "assert not"),
     "pmap_ensemble": PMAP.format(slope="slope", w="normal(4, 8, 8)"),
 }
 
@@ -66,6 +67,7 @@ def ran(tmp_path_factory):
         ("false_copies", "wrong", "as_written"),
         ("pmap_averaged", "ok", "as_written"),
         ("pmap_drifting", "wrong", "copies"),
+        ("pmap_asserting", "wrong", "copies"),
         ("pmap_ensemble", "ok", "as_written"),
     ],
 )

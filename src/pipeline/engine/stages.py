@@ -1,5 +1,6 @@
 """A point's stages, in their order. Each takes what is known, and returns that with its own result."""
 
+import functools
 import math
 import time
 from collections.abc import Hashable
@@ -19,6 +20,7 @@ from pipeline.localize import localize
 from pipeline.numerics.checking import check
 from pipeline.program import meshes
 from pipeline.results.location import LOCATING
+from pipeline.results.points import SCRIPT_STAGE
 from pipeline.results.records import Time, needed_bytes
 from pipeline.runtime.executable import Arguments
 from pipeline.wording import format_bytes
@@ -52,6 +54,7 @@ def to_check(task: Task) -> list[Stage]:
         Stage("calling", _observe_call),
         Stage("checking", _check),
         Stage(LOCATING, lambda m: _localize(m, deadline - time.monotonic())),
+        *([Stage(SCRIPT_STAGE, functools.partial(_with_own_failure, task.own_failure))] if task.own_failure else []),
     ]
 
 
@@ -192,6 +195,13 @@ def _localize(m: Measurement, remaining_s: float) -> Measurement:
         expected = m.description.expected if m.description else ()
         verdict = localize(verdict, m.comparison, m.outputs or [], expected, remaining_s)
     return replace(m, verdict=verdict, outputs=None, comparison=None)
+
+
+def _with_own_failure(failure: PointError, m: Measurement) -> Measurement:
+    """A wrong step may well be why the script failed, as when it asserts that its weights agree."""
+    if m.verdict is None or m.verdict.status != "wrong":
+        raise failure
+    return replace(m, verdict=replace(m.verdict, reason=f"{m.verdict.reason} {failure}"))
 
 
 def _running_bytes(m: Measurement) -> int:

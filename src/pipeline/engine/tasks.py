@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import jax
 
+from pipeline.failures import PointError
 from pipeline.numerics.problem import Candidate
 from pipeline.results.points import Point
 from pipeline.results.records import Record, StepInfo, Throughput
@@ -36,3 +37,4 @@ class Task:
     devices: Sequence[jax.Device]
     describe: Callable[[], Description]
     candidate: Callable[[], Candidate]
+    own_failure: PointError | None = None  # of a script, after it had called its step

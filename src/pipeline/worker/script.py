@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, NoReturn
 
 from pipeline import ownership
@@ -139,11 +140,13 @@ class _ScriptPoint:
             ending = self._endings.get()
         if ending.ours:
             raise ending.ours
-        if ending.raised:
-            raise self._own_failure(ending.raised)
-        if self._chooser is None:
+        chooser, failure = self._chooser, self._own_failure(ending.raised) if ending.raised else None
+        # The other ranks of one that has raised may be anywhere, so with several there is no going on.
+        if failure and not (chooser and chooser.has_a_step and self._point.processes == 1):
+            raise failure
+        if chooser is None:
             raise PointError(NO_PROGRAM)
-        return self._task(self._chooser, ending, time.monotonic() - start)
+        return replace(self._task(chooser, ending, time.monotonic() - start), own_failure=failure)
 
     def _task(self, chooser: "Chooser", ending: Ending, seconds: float) -> "Task":
         import jax

@@ -97,6 +97,13 @@ class Chooser:
         return max(named, key=lambda seen: (self._counts(seen), seen.weight.score), default=None)
 
     @property
+    def has_a_step(self) -> bool:
+        """Beyond doubt, and at the call that was asked for."""
+        leader = self.leader
+        is_sure = leader is not None and (self._step or leader.weight.is_plainly_a_step)
+        return bool(is_sure and self.taken and self.taken.number >= (self._call or 1))
+
+    @property
     def others(self) -> list[Seen]:
         """That ran on several devices, most work first."""
         rest = (seen for seen in self._seen.values() if seen is not self.leader and seen.devices > 1)
