@@ -42,7 +42,8 @@ SCRIPTS = {
     """,
     "eager": """
         def total(x): return jax.lax.psum(x.sum(0), "x")
-        for _ in range(2): print(jax.shard_map(total, mesh=mesh, in_specs=P("x"), out_specs=P())(put(normal(32, 8), "x")))
+        x = put(normal(32, 8), "x")
+        for _ in range(2): print(jax.shard_map(total, mesh=mesh, in_specs=P("x"), out_specs=P())(x))
     """,
     "in_a_thread": """
         import threading, jax, jax.numpy as jnp, numpy as np

@@ -107,8 +107,9 @@ def _report_jits() -> None:
 def _report_compiled() -> None:
     known: dict[int, tuple[object, Callable[[list[object]], Call | None]]] = {}  # each keeps its key's object alive
     functions: dict[int, tuple[object, Callable[..., object]]] = {}
-    trace, lower = pjit.jit_trace, stages.Traced.lower
-    compile_, run = stages.Lowered.compile, stages.Compiled.__call__
+    trace, compile_ = pjit.jit_trace, stages.Lowered.compile
+    lower: Callable[..., stages.Lowered] = stages.Traced.lower
+    run: Callable[..., object] = stages.Compiled.__call__
 
     def tracing(jitted: Any, *arguments: object, **keywords: object) -> stages.Traced:
         traced: stages.Traced = trace(jitted, *arguments, **keywords)
@@ -145,8 +146,9 @@ def _report_compiled() -> None:
             return _finished(run(compiled, *arguments, **keywords))
         return run(compiled, *arguments, **keywords)
 
-    pjit.jit_trace = type(jax.jit(abs)).trace = tracing  # type: ignore[attr-defined]
     for home, name, wrapper in (
+        (pjit, "jit_trace", tracing),
+        (type(jax.jit(abs)), "trace", tracing),
         (stages.Traced, "lower", lowering),
         (stages.Lowered, "compile", compiling),
         (stages.Compiled, "__call__", running),

@@ -191,5 +191,5 @@ def _keep_device_count() -> None:
     """A script that sets its own count once the devices are there, as in a second run, would raise."""
     import jax
 
-    update = jax.config.update
+    update: Callable[[str, object], None] = jax.config.update
     jax.config.update = lambda name, val: None if name == "jax_num_cpu_devices" else update(name, val)  # type: ignore[method-assign]

@@ -148,12 +148,12 @@ class Chooser:
         shardings = [getattr(argument, "sharding", None) for argument in call.arguments]
         loose = [x if s is None or s.num_devices == 1 else None for x, s in zip(call.arguments, shardings, strict=True)]
         pairs = enumerate(zip(loose, self._before if number > 1 else (), strict=False))
-        repeated = frozenset(n for n, (now, before) in pairs if now is before and getattr(now, "shape", ()))
+        repeated = frozenset(n for n, (now, before) in pairs if now is before and getattr(now, "ndim", 0) > 0)
         self._before = loose
         snapshots = list(map(snapshot, call.arguments))
         kept = replace(call, arguments=[x if n in repeated else None for n, x in enumerate(call.arguments)])
         uniform = [*earlier, _uniform(call, snapshots)] if call.is_pmap else []
-        return Taken(kept, number, snapshots, shardings, mesh, repeated, bool(jax.config.jax_enable_x64), uniform)
+        return Taken(kept, number, snapshots, shardings, mesh, repeated, jax.enable_x64.value, uniform)
 
 
 def _uniform(call: Call, snapshots: list[Snapshot]) -> dict[int, bytes]:

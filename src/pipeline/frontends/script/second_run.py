@@ -14,6 +14,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -168,7 +169,7 @@ def _digest(program: Program) -> bytes:
 
 def _packages_in(program: Program, context: Context) -> set[str]:
     """Whose code the step runs. One with compiled modules cannot be imported twice."""
-    stacks = (eqn.source_info.traceback for eqn in equations(program.jaxpr))
+    stacks: Iterator[Any] = (eqn.source_info.traceback for eqn in equations(program.jaxpr))
     files = {code.co_filename for stack in stacks if stack for code in stack.raw_frames()[0]}
     own = {name.partition(".")[0] for name, file in _module_files() if file in files and context.is_user_file(file)}
     return own - {name.partition(".")[0] for name, file in _module_files() if not file.endswith(".py")}
@@ -189,7 +190,7 @@ def _as_at_first(script: Script, packages: set[str]) -> Iterator[None]:
         del sys.modules[name]
     os.chdir(script.cwd)
     # Only the main thread may set a handler.
-    handle, signal.signal = signal.signal, lambda *_: signal.SIG_DFL  # type: ignore[assignment]
+    handle, signal.signal = signal.signal, lambda *_: signal.SIG_DFL
     try:
         yield
     finally:

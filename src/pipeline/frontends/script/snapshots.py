@@ -26,7 +26,7 @@ class Snapshot:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return next(iter(self.regions.values())).dtype
+        return np.result_type(next(iter(self.regions.values())))
 
     def __getitem__(self, index: tuple[slice, ...]) -> Array:
         """A shard that it holds."""
@@ -67,7 +67,7 @@ def as_inputs(leaves: Sequence[Leaf], snapshots: Sequence[Snapshot], ranks: Proc
         parts = ranks.all_gather(own.regions) if own.key_impl else ranks.gather(own.regions) if gather else []
         joined = Snapshot(own.shape, {bounds: data for part in parts for bounds, data in part.items()})
         if own.key_impl:
-            host[position] = jax.random.wrap_key_data(joined.whole(), impl=own.key_impl)
+            host[position] = jax.random.wrap_key_data(jax.numpy.asarray(joined.whole()), impl=own.key_impl)
         elif parts:
             host[position] = joined.whole()
         else:

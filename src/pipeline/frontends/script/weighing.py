@@ -70,12 +70,8 @@ def _of_equation(eqn: core.JaxprEqn) -> float:
         return 2 * math.prod(shape_of(eqn.outvars[0])) * math.prod(summed)
     if name == "conv_general_dilated":
         kernel = shape_of(eqn.invars[1])
-        return (
-            2
-            * math.prod(shape_of(eqn.outvars[0]))
-            * math.prod(kernel)
-            / kernel[params["dimension_numbers"].rhs_spec[0]]
-        )
+        features: int = kernel[params["dimension_numbers"].rhs_spec[0]]
+        return 2 * math.prod(shape_of(eqn.outvars[0])) * math.prod(kernel) / features
     if name == "fft":
         return 5 * largest * math.log2(max(2, math.prod(params["fft_lengths"])))
     if name == "shard_map":
