@@ -83,24 +83,26 @@ def _round(event: Event) -> _Round:
 
 def _aligned(sharded: Body, single: Body) -> Iterator[tuple[Step, Step]]:
     """The steps that come from the same expression. Shapes and the device count can add steps to either side."""
-    texts = [[_text(step) for step in body.steps] for body in (sharded, single)]
-    shards: Sequence[tuple[int, int, int]] = [(0, 0, len(texts[0]))]
-    if texts[0] != texts[1]:
-        shards = difflib.SequenceMatcher(None, texts[0], texts[1], autojunk=False).get_matching_blocks()
-    for start, other, count in shards:
-        for step, counterpart in zip(
-            sharded.steps[start : start + count], single.steps[other : other + count], strict=True
+    for step, counterpart in _paired(sharded.steps, single.steps):
+        yield step, counterpart
+        if step.params.get("length") == counterpart.params.get("length") and len(step.bodies) == len(
+            counterpart.bodies
         ):
-            yield step, counterpart
-            if step.params.get("length") == counterpart.params.get("length") and len(step.bodies) == len(
-                counterpart.bodies
-            ):
-                for bodies in zip(step.bodies, counterpart.bodies, strict=True):
-                    yield from _aligned(*bodies)
+            for bodies in zip(step.bodies, counterpart.bodies, strict=True):
+                yield from _aligned(*bodies)
 
 
-def _text(step: Step) -> object:
-    return step.name, step.place.stack, step.place.backward, len(step.outputs)
+def _paired(ours: Sequence[Step], theirs: Sequence[Step], frames: int | None = None) -> Iterator[tuple[Step, Step]]:
+    """By their stacks, and what is left by its innermost frame: a script's second run may wrap a function twice."""
+    texts = [[(s.name, s.place.stack[:frames], s.place.backward, len(s.outputs)) for s in of] for of in (ours, theirs)]
+    if texts[0] == texts[1]:
+        yield from zip(ours, theirs, strict=True)
+        return
+    for kind, start, end, other, other_end in difflib.SequenceMatcher(None, texts[0], texts[1], False).get_opcodes():
+        if kind == "equal":
+            yield from zip(ours[start:end], theirs[other:other_end], strict=True)
+        elif kind == "replace" and frames is None:
+            yield from _paired(ours[start:end], theirs[other:other_end], 1)
 
 
 def _moment(event: Event, counterparts: dict[Step, Step]) -> _Moment:
