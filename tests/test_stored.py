@@ -5,9 +5,11 @@ They are as that release wrote them, less the report and submitit's pickles, and
 
 import csv
 import json
+import shlex
 import shutil
 from pathlib import Path
 
+import jax
 import pytest
 
 from pipeline.findings import findings
@@ -16,6 +18,7 @@ from pipeline.results.records import FORMAT
 from pipeline.results.validation import DamagedError, valid_record
 from pipeline.sweep.results import assemble
 from support.command import pipeline
+from support.needs import require_gpu_compiler
 
 STORED = sorted((Path(__file__).parent / "stored").glob("format-*"))
 
@@ -86,6 +89,29 @@ def test_an_unfinished_one_resumes_and_compares_with_what_it_was(name, tmp_path)
         assert (new["time"] == old["time"]) == (old["id"] != again)
         assert {code for code, _ in old["findings"]} <= {code for code, _ in new["findings"]}
     assert f"Compared {len(before)} points" in pipeline("compare", stored, "copy", cwd=tmp_path).stdout
+
+
+def outcome(point):
+    """What does not depend on the clock, on rounding, or on which line of a merged collective is named."""
+    sent = sorted((c["kind"], c["mesh_axes"], c["executions"], c["sent_bytes"]) for c in point["collectives"] or [])
+    fields = [point[name] for name in ("id", "status", "mesh", "inputs", "outputs")]
+    figures = point["memory"]["per_device_bytes"], (point["predicted"] or {}).get("flops")
+    return *fields, sent, *figures, sorted(point["findings"]), (point["location"] or {}).get("cause")
+
+
+@pytest.mark.parametrize("name", ["format-1-sweep", "format-1-plan", "format-1-search"])
+def test_its_command_gives_the_same_results_today(name, tmp_path):
+    stored = STORED[0].with_name(name)
+    sweep = json.loads((stored / "results.json").read_text())["sweep"]
+    if sweep["verb"] != "run":
+        require_gpu_compiler()
+    shutil.copy(*stored.glob("source/*/*.py"), tmp_path)
+    ran = pipeline(*shlex.split(sweep["command"])[3:], cwd=tmp_path)
+    assert ran.status == exit_status(stored), ran
+    now, before = measured(tmp_path / name), measured(stored)
+    assert [(p["id"], p["status"]) for p in now] == [(p["id"], p["status"]) for p in before]
+    if sweep["versions"]["jax"] == jax.__version__:  # the rest is XLA's choice
+        assert list(map(outcome, without_additions(now, before))) == list(map(outcome, before))
 
 
 def earliest_record():

@@ -14,6 +14,7 @@ from pipeline.frontends.workload.making import make
 from pipeline.frontends.workload.strategies import Jitted
 from pipeline.ownership import is_library
 from pipeline.runtime.generating import Generator
+from support.command import sweep
 from support.in_process import codes, opened
 
 BUILT = Path(__file__).parents[1] / "workloads" / "built"
@@ -66,6 +67,17 @@ def test_a_build_that_breaks_the_contract_is_refused(tmp_path, build, named):
     path = written(tmp_path, f"fn = make_inputs = lambda x: x\n{build}")
     with pytest.raises(ContractError, match=named), opened(path, tmp_path / "copies"):
         pass
+
+
+def test_a_build_that_refuses_one_device_is_quoted_whole_as_the_references(tmp_path):
+    text = """
+        def build(mesh):
+            if mesh.size == 1:
+                raise ValueError("1 validation error\\n  the ring needs 2 devices")
+            return {"make_inputs": jnp.arange, "fn": jnp.sum}
+    """
+    ran = sweep(f"workload={written(tmp_path, text)}", "devices=2", cwd=tmp_path)
+    assert (ran.status, "reference" in ran.stderr, "the ring needs 2 devices" in ran.stderr) == (2, True, True), ran
 
 
 def test_helpers_that_happen_to_be_called_build_and_work_are_left_alone(tmp_path):
