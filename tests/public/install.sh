@@ -20,6 +20,8 @@ keras)
 fdtdx) install "${jax[@]}" fdtdx==0.6.3 ;;
 xlb) install "${jax[@]}" xlb==0.3.1 warp-lang==1.10.0 ;;
 brax) install "${jax[@]}" brax==0.14.2 ;;
+netket) install "${jax[@]}" netket==3.23.0 ;;
+numpyro) install "${jax[@]}" numpyro==0.22.0 ;;
 *)
   echo "There is no recipe for '$name'." >&2
   exit 2

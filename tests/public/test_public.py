@@ -143,3 +143,16 @@ def test_brax_without_its_pmean(tmp_path):
     )
     point = checked(tmp_path, "brax", HERE / "programs/brax_ppo.py", env=env)
     assert (point["status"], point["check"]["replicas_differ"]) == ("wrong", True), point["reason"]
+
+
+def test_netket(tmp_path):
+    point = checked(tmp_path, "netket", HERE / "programs/netket_ising.py")
+    assert (point["status"], point["check"]["precision"]) == ("ok", "float64"), point["reason"]
+    assert "netket/models/rbm.py" in files_in(point)
+
+
+def test_numpyro(tmp_path):
+    point = checked(tmp_path, "numpyro", HERE / "programs/numpyro_chains.py")
+    assert (point["step"]["name"], point["status"] in ("ok", "unchecked")) == ("_single_chain_mcmc", True), point[
+        "reason"
+    ]

@@ -23,6 +23,16 @@ PMAP = """
     state = {{"w": {w}, "seen": np.zeros((4, 8), "f")}}
     while True: state = step(state, normal(4, 16, 8))
 """
+CALLBACKS = """
+    from jax.experimental import io_callback
+    def log(x):
+        with open(__file__ + ".log", "a") as file: return np.float32(file.write("."))
+    def iteration(carry, _):
+        x, written = carry
+        jax.debug.callback(log, x.sum())
+        return (jnp.tanh(x * {factor}), io_callback(log, jax.ShapeDtypeStruct((), "f"), x.sum())), None
+    jax.jit(lambda x: jax.lax.scan(iteration, (x, np.float32(0)), length=3)[0][0])(put(normal(32, 8), "x"))
+"""
 EQUAL = "np.stack([normal(8, 8)] * 4)"
 SCRIPTS = {
     "count_of_a_fixed_batch": MEAN.format(count="count", rows=32),
@@ -43,6 +53,8 @@ SCRIPTS = {
         total = jax.shard_map(lambda x: x.sum(0), mesh=mesh, in_specs=P("x"), out_specs=P(), check_vma=False)
         jax.jit(total)(put(normal(32, 8), "x"))
     """,
+    "logs": CALLBACKS.format(factor="2"),
+    "reads": CALLBACKS.format(factor="(1 + written)"),
     "pmap_averaged": PMAP.format(slope='jax.lax.pmean(slope, "i")', w=EQUAL),
     "pmap_drifting": PMAP.format(slope="slope", w=EQUAL),
     "pmap_asserting": PMAP.format(slope="slope", w=EQUAL).replace("while True: state =", "assert not"),
@@ -65,6 +77,8 @@ def ran(tmp_path_factory):
         ("unseeded", "unchecked", "another_mesh"),
         ("refuses_one_device", "unchecked", "as_written"),
         ("false_copies", "wrong", "as_written"),
+        ("logs", "ok", "as_written"),
+        ("reads", "unchecked", "as_written"),
         ("pmap_averaged", "ok", "as_written"),
         ("pmap_drifting", "wrong", "copies"),
         ("pmap_asserting", "wrong", "copies"),
@@ -80,6 +94,12 @@ def test_a_failure_of_the_references_run_is_told_whole(ran):
     reason = ran.point(workload="refuses_one_device")["reason"]
     assert "a ring needs 2 devices" in reason
     assert line_with(ran.folder.parent, "refuses_one_device", "raise") in reason
+
+
+@pytest.mark.parametrize("script", ["logs", "reads"])
+def test_callbacks_have_their_effects_only_when_the_script_calls_the_step(ran, script):
+    (log,) = ran.folder.parent.rglob(f"{script}.py.log")
+    assert log.read_text() == "." * 6
 
 
 def test_drifting_parameters_are_named(ran):

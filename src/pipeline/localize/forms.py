@@ -72,7 +72,7 @@ def find_form(
     for form in forms:
         if _agree(form.settled(shards, mesh), form.shards_of(whole, mesh, len(shards)), allowed):
             return form
-    sizes = [[size**power for power in (-2.0, -1.0, 0.0, 1.0, 2.0)] for size in mesh.shape.values()]
+    sizes = [[size**power for power in (-2.0, -1.0, 0.0, 1.0, 2.0)] for size in mesh.shape.values() if size > 1]
     for form in forms:
         if all(collective == "psum" for collective, _ in form.owed):
             held, pieces = form.settled(shards, mesh), form.shards_of(whole, mesh, len(shards))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
+import jax
 import numpy as np
 from jax.extend import core
 from jax.typing import ArrayLike
@@ -56,6 +57,10 @@ class Graph:
             yield node
             for body in node.bodies:
                 yield from body.walk()
+
+
+def is_ref(variable: Variable) -> bool:
+    return isinstance(variable.atom.aval, jax.ref.AbstractRef)
 
 
 def flatten(jaxpr: AnyJaxpr, is_user_file: Callable[[str], bool] | None = None, opaque: Collection[str] = ()) -> Graph:

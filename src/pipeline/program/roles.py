@@ -11,11 +11,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 
 from pipeline.program.equations import Origin
-from pipeline.program.graph import Graph, Node, Variable, flatten
+from pipeline.program.graph import Graph, Node, Variable, flatten, is_ref
 from pipeline.program.program import Program
 
 
@@ -176,7 +175,7 @@ def _edges(graph: Graph, latest: dict[Variable, Variable]) -> Iterator[_Edge]:
 
     for node in graph.nodes:
         operands = now(node.operands)
-        written = {ref: Variable(ref.atom) for ref in node.operands if _is_ref(ref) and node.name != "get"}
+        written = {ref: Variable(ref.atom) for ref in node.operands if is_ref(ref) and node.name != "get"}
         if not node.bodies:
             yield from _of_operation(node, operands, [*node.results, *written.values()])
         for body in node.bodies[1:] if node.name == "while" else node.bodies:
@@ -189,11 +188,7 @@ def _edges(graph: Graph, latest: dict[Variable, Variable]) -> Iterator[_Edge]:
 
 
 def _of_operation(node: Node, operands: list[Variable], results: list[Variable]) -> list[_Edge]:
-    is_pairwise = [v.shape for v in operands] == [v.shape for v in results] and not any(map(_is_ref, results))
+    is_pairwise = [v.shape for v in operands] == [v.shape for v in results] and not any(map(is_ref, results))
     if is_pairwise and node.name != "sort":  # such as a psum of a whole pytree
         return [_Edge(*pair, node.origin, True) for pair in zip(operands, results, strict=True)]
     return [_Edge(source, target, node.origin, len(operands) == 1) for target in results for source in operands]
-
-
-def _is_ref(variable: Variable) -> bool:
-    return isinstance(variable.atom.aval, jax.ref.AbstractRef)

@@ -12,6 +12,7 @@ from jax.extend import core
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from pipeline.program import collectives
+from pipeline.program.callbacks import is_silenced
 from pipeline.program.meshes import abstract_mesh, axes_of
 from pipeline.program.program import Leaf, Program
 from pipeline.program.remesh import Remesh
@@ -60,6 +61,8 @@ class Unshard(Remesh):
             return played
         if eqn.primitive.name.startswith(("debug_print", "debug_callback")):  # it has printed once already
             return []
+        if is_silenced(eqn):  # vmap refuses its effect under a condition
+            return [jnp.zeros(each.shape, each.dtype) for each in eqn.params["result_avals"]]
         return self._for_each_device(functools.partial(super().primitive, eqn), eqn, inputs)
 
     def _for_each_device(

@@ -7,6 +7,7 @@ from jax.sharding import Mesh, NamedSharding, Sharding
 
 from pipeline.private_jax.calls import Call
 from pipeline.program import meshes
+from pipeline.program.callbacks import without_effects
 from pipeline.program.program import Leaf, Program, output_paths, type_of
 from pipeline.program.refs import without_refs
 
@@ -33,6 +34,5 @@ def program_of(call: Call, held: Sequence[Sharding | None], mesh: Mesh) -> Progr
     closed_over = range(len(inputs) - call.in_tree.num_leaves)
     in_tree = jax.tree.structure((*closed_over, *positional, *(keywords[name] for name in sorted(keywords))))
     trees = in_tree, jax.tree.structure(results)
-    return without_refs(
-        Program(call.jaxpr, mesh.abstract_mesh, tuple(inputs), tuple(outputs), *trees, call.compiler_options)
-    )
+    program = Program(call.jaxpr, mesh.abstract_mesh, tuple(inputs), tuple(outputs), *trees, call.compiler_options)
+    return without_effects(without_refs(program))

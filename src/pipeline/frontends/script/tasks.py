@@ -18,6 +18,7 @@ from pipeline.numerics.problem import Candidate, Problem
 from pipeline.numerics.reference import Baseline, Computation
 from pipeline.private_jax.calls import Function
 from pipeline.program import meshes
+from pipeline.program.callbacks import depends_on_io
 from pipeline.program.program import Program
 from pipeline.program.remesh import maps_over_devices
 from pipeline.program.roles import roles
@@ -32,6 +33,10 @@ from pipeline.runtime.process_group import ProcessGroup
 _ONLY_AS_WRITTEN = (
     "Its copies agree, and the compiler kept to what is written. But the collectives in its shard_map can be checked "
     "only against the script run for one device, and "
+)
+_NEEDS_IO = (
+    "Its result depends on an io_callback, which is not called again for fear of its side effects. "
+    "With zeros in place of what that returns, it agrees with one device."
 )
 _EAGER = "The script calls this shard_map outside `jit`, which is far slower than the compiled program that was timed."
 
@@ -96,6 +101,8 @@ def _candidate(context: Context, taken: Taken, second_run: SecondRun, size: int 
 
     def baseline(device: jax.Device) -> Baseline:
         note = _EAGER if taken.call.is_eager else None
+        if depends_on_io(program):
+            return as_written(executable, device, doubt=_NEEDS_IO, note=note)
         if not needs_second_run:
             return as_written(executable, device, note=note)
         if isinstance(found := second(), str):
