@@ -191,6 +191,26 @@ def test_a_mistake_in_the_call_is_named(keywords, named):
         pipeline.check(layer, X, W, **keywords)
 
 
+def test_a_check_needs_no_library_but_those_that_jax_needs():
+    script = """if True:
+        import sys, jax, jax.numpy as jnp
+        allowed = {"pipeline", "jax", "jaxlib", "numpy", "scipy", "ml_dtypes", "opt_einsum", *sys.stdlib_module_names}
+        class Only:
+            def find_spec(self, name, *_):
+                if name.partition(".")[0] not in allowed: raise ModuleNotFoundError(name)
+        sys.meta_path.insert(0, Only())
+        import pipeline
+        x, rows = jnp.arange(2.0**16).reshape(256, -1), {"mesh": {"x": 4}, "in_specs": jax.P("x")}
+        local = jax.shard_map(lambda x: x - x.mean(0), in_specs=jax.P("x"), out_specs=jax.P("x"))
+        for step in (lambda x: jnp.cumsum(x, 0), local):
+            result = pipeline.check(step, x, **rows)
+            print(result.status, result.findings[0]["code"], bool(str(result)))
+    """
+    env = os.environ | {"JAX_NUM_CPU_DEVICES": "4"}
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True, env=env)
+    assert printed.splitlines() == ["ok full_gather True", "wrong wrong_result True"]
+
+
 def test_with_one_device_the_error_says_how_to_get_more_and_the_sweeps_libraries_stay_out():
     script = """if True:
         import sys, pipeline

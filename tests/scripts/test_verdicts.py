@@ -53,6 +53,12 @@ SCRIPTS = {
         total = jax.shard_map(lambda x: x.sum(0), mesh=mesh, in_specs=P("x"), out_specs=P(), check_vma=False)
         jax.jit(total)(put(normal(32, 8), "x"))
     """,
+    "chaos_with_a_count": """
+        def orbit(x):
+            x = jax.lax.fori_loop(0, 300, lambda _, x: 3.9 * x * (1 - x) * (1 + 0.01 * x.mean()), x)
+            return x, (x > 0.5).sum(1)
+        jax.jit(orbit)(put(0.5 + 0.1 * normal(512, 64), "x"))
+    """,
     "logs": CALLBACKS.format(factor="2"),
     "reads": CALLBACKS.format(factor="(1 + written)"),
     "pmap_averaged": PMAP.format(slope='jax.lax.pmean(slope, "i")', w=EQUAL),
@@ -77,6 +83,7 @@ def ran(tmp_path_factory):
         ("unseeded", "unchecked", "another_mesh"),
         ("refuses_one_device", "unchecked", "as_written"),
         ("false_copies", "wrong", "as_written"),
+        ("chaos_with_a_count", "unchecked", "as_written"),
         ("logs", "ok", "as_written"),
         ("reads", "unchecked", "as_written"),
         ("pmap_averaged", "ok", "as_written"),

@@ -58,7 +58,8 @@ def mismatch(outputs: list[Output], answer: _Answer | None, ranks: ProcessGroup)
 
 def judge(outputs: list[Output], answer: _Answer | None, rule: Rule, ranks: ProcessGroup) -> Judgement:
     """Every rank calls this and gets the same judgement. Only rank 0 has the answer."""
-    judgements, leaves = [], {}
+    judgements: list[Judgement] = []
+    of_integers, leaves = [], {}
     for position, output in enumerate(outputs):
         copies, differing = _distinct_copies(output, ranks)
         if answer is None:
@@ -69,12 +70,16 @@ def judge(outputs: list[Output], answer: _Answer | None, rule: Rule, ranks: Proc
         wrong = False
         for block in (block for blocks in _collected(output, copies, ranks) for block in blocks):
             judgement, gap = _judge_block(block, expected, extent, answer, rule)
-            judgements.append(replace(judgement, replicas_differ=block.bounds in differing))
+            judgement = replace(judgement, replicas_differ=block.bounds in differing)
+            is_exact = not float_bits(expected.dtype) and not judgement.replicas_differ
+            (of_integers if is_exact else judgements).append(judgement)
             gaps[block.bounds] = max(gap, gaps.get(block.bounds, gap), key=lambda gap: gap.length)
             wrong |= judgement.status == "wrong"
         sensitivity = Gap() if rule.kind == "coarse" else answer.sensitivity.get(output.path, Gap())
         allowed = _most_allowed(expected, extent, sensitivity, answer, rule)
         leaves[output.path] = LeafComparison(wrong, Gap.joined(gaps.values()), extent, sensitivity, allowed)
+    if all(judgement.status != "unchecked" for judgement in judgements):  # else they follow floats that are chaotic
+        judgements += of_integers
     worst = max(judgements, key=lambda judgement: judgement.severity, default=Judgement("ok", None, 0.0, 0.0))
     # Copies that differ only by rounding are all right.
     differ = any(judgement.replicas_differ and judgement.status == "wrong" for judgement in judgements)
