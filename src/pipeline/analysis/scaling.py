@@ -23,7 +23,7 @@ from pipeline.results.records import Record
 # More devices pay while each doubling of their number gains at least this factor.
 GAIN_PER_DOUBLING = 1.2
 
-Mode = Literal["strong", "weak"]
+Scaling = Literal["strong", "weak"]
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Family:
 
     workload: str
     parameters: str  # those that tell it from the workload's other families
-    mode: Mode
+    mode: Scaling
     size: int  # per device under weak scaling; 0 for a script that has none
     members: list[Record]  # by device count
 
@@ -49,7 +49,7 @@ class Series:
     """The correct points of a family."""
 
     workload: str
-    mode: Mode
+    mode: Scaling
     size: int  # per device under weak scaling; 0 for a script that has none
     base: Record  # the fastest point on one device, or else on the fewest
     steps: list[ScalingStep]  # of every strategy, by device count
@@ -115,12 +115,12 @@ def payoff(series: Series, min_difference: float) -> Payoff:
     return Payoff(last, beyond, _speedup(beyond.record, last.record, series.mode), certain=doubtful is None)
 
 
-def _step(record: Record, base: Record, mode: Mode) -> ScalingStep:
+def _step(record: Record, base: Record, mode: Scaling) -> ScalingStep:
     speedup = Ratio(1.0, 1.0, 1.0) if record is base else _speedup(record, base, mode)
     return ScalingStep(record, speedup, speedup.scaled(base["devices"] / record["devices"]))
 
 
-def _speedup(record: Record, base: Record, mode: Mode) -> Ratio:
+def _speedup(record: Record, base: Record, mode: Scaling) -> Ratio:
     ratio = unpaired_ratio(time_of(base), time_of(record))
     if record["size"] is None and (work := work_of(record)) and (base_work := work_of(base)):
         return ratio.scaled(work / base_work)  # a script's batch may grow with its devices

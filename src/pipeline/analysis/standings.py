@@ -10,12 +10,12 @@ from pipeline.analysis.selection import by_workload, contests, different_operati
 from pipeline.analysis.statistics import Ratio
 from pipeline.results.records import Record
 
-Outcome = Literal["fastest", "tied", "behind", "too few samples", "wrong elsewhere", "may win"]
+Placing = Literal["fastest", "tied", "behind", "too few samples", "wrong elsewhere", "may win"]
 
 
 @dataclass(frozen=True)
 class Standing:
-    outcome: Outcome
+    outcome: Placing
     place: int | None = None  # 1 for every member of a tie
     ratio: Ratio | None = None  # of one that is behind: its time over the leader's, for the same work
     bound: bool = False  # the ratio is at least that

@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.text import Text
 
 from pipeline.analysis.comparison import PointChange, SweepComparison, compare
-from pipeline.analysis.comparison.changes import Kind
+from pipeline.analysis.comparison.changes import ChangeKind
 from pipeline.analysis.phrases import point_name
 from pipeline.analysis.selection import grouped
 from pipeline.errors import UsageError
@@ -14,7 +14,7 @@ from pipeline.results.codes import COLLECTIVE_KINDS, FINDING_CODES
 from pipeline.results.records import Results
 from pipeline.wording import counted, printable, suggestion
 
-_HEADINGS: dict[Kind, str] = {
+_HEADINGS: dict[ChangeKind, str] = {
     "wrong": "Became wrong",
     "failed": "Now failing",
     "lost": "No longer run or checked",
@@ -33,7 +33,7 @@ _HEADINGS: dict[Kind, str] = {
     "improved": "Improved",
     "faster": "Faster",
 }
-_HINTS: dict[Kind, str] = {
+_HINTS: dict[ChangeKind, str] = {
     "slower": "times from separate jobs drift, so these fail only with fail_on=[slower]",
     "faster": "times from separate jobs drift, so this may be the machine's doing",
     "collective": "by themselves, these fail only if fail_on names their kind",
@@ -42,7 +42,11 @@ _HINTS: dict[Kind, str] = {
 }
 _MOST_HARMLESS_LINES = 20
 # These findings only repeat what the point's status or fit already says.
-_IMPLIED_BY: dict[str | None, Kind] = {"wrong_result": "wrong", "replicas_differ": "wrong", "wont_fit": "outgrown"}
+_IMPLIED_BY: dict[str | None, ChangeKind] = {
+    "wrong_result": "wrong",
+    "replicas_differ": "wrong",
+    "wont_fit": "outgrown",
+}
 
 
 def compare_results(old: Results, new: Results, fail_on: Sequence[str], console: Console) -> int:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from pipeline.engine import traces
 from pipeline.engine.measurement import Measurement, Profile
-from pipeline.engine.traces import Event, Operation
+from pipeline.engine.traces import Operation, TraceEvent
 from pipeline.hlo.collectives import exchanges
 from pipeline.hlo.merged import Portion, Portions
 from pipeline.hlo.module import Instruction, parse_module
@@ -45,7 +45,7 @@ def profile(measurement: Measurement, arguments: Callable[[], Arguments], store:
     return Profile(lines, store(traces.joined(by_rank[:_TRACED_RANKS])))
 
 
-def _mean_of_devices(events: list[Event], ranks: ProcessGroup, devices: int) -> dict[Operation, float] | None:
+def _mean_of_devices(events: list[TraceEvent], ranks: ProcessGroup, devices: int) -> dict[Operation, float] | None:
     own = traces.seconds_by_operation(events)
     means: dict[Operation, float] = collections.defaultdict(float)
     for rank in ranks.gather(None if own is None else list(own.items())):

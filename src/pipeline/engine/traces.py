@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-Event = dict[str, Any]
+TraceEvent = dict[str, Any]
 
 _MOST_EVENTS = 1_000_000  # the profiler drops the rest from its JSON, without a word
 _CALL = "profiled call"
@@ -24,7 +24,7 @@ class Operation(NamedTuple):
     kernel: str
 
 
-def trace(call: Callable[[], object], when_ready: Callable[[], None]) -> list[Event]:
+def trace(call: Callable[[], object], when_ready: Callable[[], None]) -> list[TraceEvent]:
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level, options.enable_hlo_proto = 0, False
     with tempfile.TemporaryDirectory() as folder:
@@ -36,7 +36,7 @@ def trace(call: Callable[[], object], when_ready: Callable[[], None]) -> list[Ev
         return [event for event in json.loads(gzip.decompress(path.read_bytes()))["traceEvents"] if event]
 
 
-def seconds_by_operation(events: Sequence[Event]) -> dict[Operation, float] | None:
+def seconds_by_operation(events: Sequence[TraceEvent]) -> dict[Operation, float] | None:
     """Summed over this process's devices. None if the trace is cut short."""
     spans = [event for event in events if event["ph"] == "X"]
     if len(spans) >= _MOST_EVENTS:
@@ -52,7 +52,7 @@ def seconds_by_operation(events: Sequence[Event]) -> dict[Operation, float] | No
     return seconds
 
 
-def _on_cpu(spans: list[Event]) -> Iterator[tuple[Event, float]]:
+def _on_cpu(spans: list[TraceEvent]) -> Iterator[tuple[TraceEvent, float]]:
     """Microseconds to book to each operation's span.
 
     A span stops once its work is handed to other threads. A mark says that the work has ended, but often only after
@@ -64,7 +64,7 @@ def _on_cpu(spans: list[Event]) -> Iterator[tuple[Event, float]]:
         if span["name"].startswith("end: "):
             marks[span["name"].removeprefix("end: ")].append(span["ts"])
     call_end = max((span["ts"] + span["dur"] for span in spans), default=0)  # the last marks may miss the trace
-    devices: dict[object, list[tuple[Event, float]]] = collections.defaultdict(list)
+    devices: dict[object, list[tuple[TraceEvent, float]]] = collections.defaultdict(list)
     for span in spans:
         if "hlo_op" in span.get("args", {}):
             ends = marks[span["name"]]
@@ -74,7 +74,7 @@ def _on_cpu(spans: list[Event]) -> Iterator[tuple[Event, float]]:
         yield from _gaps(timeline)
 
 
-def _gaps(timeline: list[tuple[Event, float]]) -> Iterator[tuple[Event, float]]:
+def _gaps(timeline: list[tuple[TraceEvent, float]]) -> Iterator[tuple[TraceEvent, float]]:
     now, still_open = 0.0, []
     next_starts = [*(span["ts"] for span, _ in timeline[1:]), math.inf]
     for (span, end), next_start in zip(timeline, next_starts, strict=True):
@@ -89,15 +89,15 @@ def _gaps(timeline: list[tuple[Event, float]]) -> Iterator[tuple[Event, float]]:
                 now = min(until, next_start)
 
 
-def _named(events: Iterable[Event], what: str, prefix: str) -> list[Event]:
+def _named(events: Iterable[TraceEvent], what: str, prefix: str) -> list[TraceEvent]:
     return [event for event in events if event["name"] == what and event["args"]["name"].startswith(prefix)]
 
 
-def without_noise(events: Iterable[Event]) -> list[Event]:
+def without_noise(events: Iterable[TraceEvent]) -> list[TraceEvent]:
     return [event for event in events if not event["name"].startswith("ThreadpoolListener")]
 
 
-def joined(ranks: Sequence[Sequence[Event]]) -> bytes:
+def joined(ranks: Sequence[Sequence[TraceEvent]]) -> bytes:
     """One gzipped file. Each rank has its own clock, so they are aligned where the call begins, after a barrier."""
     begins = [next((event["ts"] for event in events if event["name"] == _CALL), 0) for events in ranks]
     together = []

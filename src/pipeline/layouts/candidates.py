@@ -11,7 +11,7 @@ import numpy as np
 from pipeline.layouts.anatomy import Anatomy
 from pipeline.layouts.classes import dimensions
 from pipeline.layouts.estimate import Estimate, Estimator
-from pipeline.layouts.sites import Axes, Axis, Choice, Splits, Storage
+from pipeline.layouts.sites import Axis, Choice, LayoutAxes, Splits, Storage
 
 Choices = tuple[Choice, ...]
 
@@ -25,7 +25,7 @@ _PRICE_OF_EXCESS = 4  # a layout that needs twice the memory that there is count
 
 @dataclass(frozen=True)
 class LayoutCandidate:
-    axes: Axes  # with nothing that has no effect
+    axes: LayoutAxes  # with nothing that has no effect
     estimate: Estimate
 
     @cached_property
@@ -42,7 +42,7 @@ class LayoutCandidate:
 class Candidates:
     def __init__(self, anatomy: Anatomy, estimator: Estimator, limit: int | None, expired: Callable[[], bool]) -> None:
         self._anatomy, self._estimator, self._limit, self._expired = anatomy, estimator, limit, expired
-        self._known: dict[Axes, LayoutCandidate] = {}
+        self._known: dict[LayoutAxes, LayoutCandidate] = {}
         self._estimates: dict[tuple[tuple[int, ...], bytes], Estimate] = {}
         self._merges = True
         sites = anatomy.sites
@@ -83,7 +83,7 @@ class Candidates:
             plainest[id(candidate.estimate)] = min(rival, candidate, key=lambda each: each.cost(None))
         return list(plainest.values())
 
-    def _roles(self, flat: Axes, probes: Sequence[Axes]) -> list[Choices]:
+    def _roles(self, flat: LayoutAxes, probes: Sequence[LayoutAxes]) -> list[Choices]:
         """Lists of classes that go well on one axis: grown from each class, alone and beside the best of the rest."""
         longest = max(range(len(flat)), key=lambda position: flat[position].length)
         alone = [self._refine(_with(flat, longest, (seed,), "weights"), longest, pairs=False) for seed in self._plain]
@@ -96,7 +96,7 @@ class Candidates:
             found += [axes[1].choices for axes in grown]
         return list(dict.fromkeys([(), *found, *((seed,) for seed in self._plain)]))
 
-    def _assign(self, axes: Axes, roles: list[Choices]) -> Axes:
+    def _assign(self, axes: LayoutAxes, roles: list[Choices]) -> LayoutAxes:
         """Each axis in turn takes the role and the storage that suit the others best."""
         axes = tuple(axis._replace(stores="weights") for axis in axes)
         for position in sorted(range(len(axes)), key=lambda position: -axes[position].length) * 2:
@@ -106,7 +106,7 @@ class Candidates:
             tuple(axis._replace(stores=what) for axis, what in zip(axes, storing, strict=True)) for storing in storings
         )
 
-    def _refine(self, axes: Axes, position: int, *, pairs: bool) -> Axes:
+    def _refine(self, axes: LayoutAxes, position: int, *, pairs: bool) -> LayoutAxes:
         """Adds classes to one axis for as long as that pays."""
         while len(now := axes[position].choices) < _MOST_CHOICES and not self._expired():
             lists = [each for new in self._plain if new not in now for each in ((*now, new), (new, *now))]
@@ -117,13 +117,13 @@ class Candidates:
             axes = longer
         return axes
 
-    def _cheapest(self, options: Iterable[Axes]) -> Axes:
+    def _cheapest(self, options: Iterable[LayoutAxes]) -> LayoutAxes:
         return next(iter(options)) if self._expired() else min(options, key=self._cost)
 
-    def _cost(self, axes: Axes) -> float:
+    def _cost(self, axes: LayoutAxes) -> float:
         return self._candidate(axes).cost(self._limit)
 
-    def _candidate(self, axes: Axes) -> LayoutCandidate:
+    def _candidate(self, axes: LayoutAxes) -> LayoutCandidate:
         if axes not in self._known:
             splits = self._anatomy.sites.split(axes)
             if self._merges and (merged := _merged(axes, splits)) is not None:
@@ -135,7 +135,7 @@ class Candidates:
             self._known[axes] = LayoutCandidate(self._plainest(axes, splits), self._estimates[key])
         return self._known[axes]
 
-    def _plainest(self, axes: Axes, splits: Splits) -> Axes:
+    def _plainest(self, axes: LayoutAxes, splits: Splits) -> LayoutAxes:
         numbers, plain = self._anatomy.sites.numbers, []
         for axis, columns, turns in zip(axes, splits.columns, splits.turns, strict=True):
             used = set(numbers[turns == 0, columns[turns == 0]].tolist())
@@ -164,11 +164,11 @@ def mesh_shapes(devices: int, per_node: int | None) -> list[tuple[int, ...]]:
     return sorted(filter(suits, factorings(devices, len(_NAMES))), key=lambda s: (len(s), s[::-1]))[:_MOST_SHAPES]
 
 
-def _with(axes: Axes, position: int, choices: Choices, stores: Storage | None) -> Axes:
+def _with(axes: LayoutAxes, position: int, choices: Choices, stores: Storage | None) -> LayoutAxes:
     return (*axes[:position], axes[position]._replace(choices=choices, stores=stores), *axes[position + 1 :])
 
 
-def _merged(axes: Axes, splits: Splits) -> Axes | None:
+def _merged(axes: LayoutAxes, splits: Splits) -> LayoutAxes | None:
     """With two neighbours that do the same made one, if there are such."""
     for position in range(len(axes) - 1):
         if np.array_equal(splits.columns[position], splits.columns[position + 1]):

@@ -11,7 +11,7 @@ from pipeline.layouts.anatomy import Anatomy
 from pipeline.layouts.factors import Letters, Lowering
 from pipeline.layouts.graph import FlatValue, Op, Schedule
 from pipeline.layouts.roles import reached
-from pipeline.layouts.sites import Axes, Integers, Splits
+from pipeline.layouts.sites import Integers, LayoutAxes, Splits
 from pipeline.layouts.speeds import EXCHANGE, GATHER, REDUCE, SCATTER, SHIFT, Speeds
 
 Floats = NDArray[np.float64]
@@ -60,7 +60,7 @@ class Estimator:
         self._tabulate(self._moves())
         self._halos = self._find_halos()
 
-    def __call__(self, axes: Axes, splits: Splits) -> Estimate:
+    def __call__(self, axes: LayoutAxes, splits: Splits) -> Estimate:
         links = self._speeds.links([axis.length for axis in axes])
         ways = splits.ways.prod(axis=1)
         seconds, reading_s, passing = self._move(axes, splits, links)
@@ -72,7 +72,7 @@ class Estimator:
         peak = (np.bincount(born, local, ticks) - np.bincount(dies + 1, local, ticks)).cumsum().max()
         return Estimate(compute_s + moving_s + self._shift(splits, ways, links), compute_s, float(peak + passing))
 
-    def _move(self, axes: Axes, splits: Splits, links: Floats) -> tuple[Floats, float, float]:
+    def _move(self, axes: LayoutAxes, splits: Splits, links: Floats) -> tuple[Floats, float, float]:
         """Seconds for each move, seconds for kernels to read their operands, and the largest array in passage."""
         rows = np.arange(len(self._bytes))
         bits = np.zeros((SHIFT, len(rows)), np.int64)

@@ -13,7 +13,7 @@ from pipeline.failures import NotApplicableError
 from pipeline.frontends.statics import hide_in_models, revealed
 from pipeline.layouts.anatomy import Anatomy, Traces
 from pipeline.layouts.jitted import JittedLayout
-from pipeline.layouts.sites import Axes, Axis, Choice, Storage
+from pipeline.layouts.sites import Axis, Choice, LayoutAxes, Storage
 from pipeline.layouts.specs import Specs
 from pipeline.program.bodies import equations
 from pipeline.program.meshes import DerivedSpecs, abstract_mesh, build_mesh, replacing_mesh
@@ -137,7 +137,7 @@ def _refuse_derivative(*_: object) -> NoReturn:
     raise TypeError("A layout keeps no custom derivative; take the gradient inside the function, and lay that out.")
 
 
-def named(axes: Axes, anatomy: Anatomy, blank: Layout) -> Layout:
+def named(axes: LayoutAxes, anatomy: Anatomy, blank: Layout) -> Layout:
     """`blank` has the rest. The first axis takes the devices that are left, so that the layout suits other counts."""
     names = anatomy.classes.names
     kept = blank.own_mesh == blank.mesh

@@ -38,7 +38,7 @@ class Axis(NamedTuple):
     stores: Storage | None = None  # of the inputs that have none of the choices, which to shard all the same
 
 
-Axes = tuple[Axis, ...]
+LayoutAxes = tuple[Axis, ...]
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class Sites:
         self.is_stored = np.asarray((self._storing_ranks < _NEVER).any(axis=1))
         self._ranks: dict[tuple[Choice, ...], Integers] = {}
 
-    def split(self, axes: Axes) -> Splits:
+    def split(self, axes: LayoutAxes) -> Splits:
         ways = np.ones((self.count, self.width), np.int64)
         columns, turns = (np.full((len(axes), self.count), -1) for _ in range(2))
 

@@ -8,7 +8,7 @@ from pipeline.layouts.anatomy import Anatomy
 from pipeline.layouts.classes import dimensions
 from pipeline.layouts.factors import Lowering
 from pipeline.layouts.graph import FlatValue, Op
-from pipeline.layouts.sites import Axes
+from pipeline.layouts.sites import LayoutAxes
 from pipeline.program.constrain import Constraint, PerDevice, constrain
 from pipeline.program.program import Program
 
@@ -16,7 +16,7 @@ from pipeline.program.program import Program
 class Specs:
     """A dimension that its axes do not divide is replicated, or with `loosely` left to the compiler."""
 
-    def __init__(self, anatomy: Anatomy, axes: Axes) -> None:
+    def __init__(self, anatomy: Anatomy, axes: LayoutAxes) -> None:
         self._anatomy, self._sites, self._axes = anatomy, anatomy.sites, axes
         self._splits = anatomy.sites.split(axes)
 

@@ -17,7 +17,7 @@ from pipeline.localize import forms
 from pipeline.localize.counterparts import Counterparts
 from pipeline.localize.draws import DRAWS, Draws
 from pipeline.localize.forms import Form
-from pipeline.localize.mesh import Axes, Shards
+from pipeline.localize.mesh import AxisNames, Shards
 from pipeline.localize.operations import COLLECTIVES, REDUCTIONS, axes_named, dims_of
 from pipeline.localize.simulator import Event, MeshSimulator, MeshValue
 from pipeline.localize.steps import Step
@@ -124,7 +124,7 @@ class Lockstep:
             self._walk.draws.learn(event.result.shards[0].shape, form)
         self._notes[event.result] = note
 
-    def _sharded_axes(self, event: Event) -> Axes:
+    def _sharded_axes(self, event: Event) -> AxisNames:
         """Those along which the result varies come first."""
         mesh = event.step.place.mesh
         return tuple(sorted(_axes(event.step), key=lambda axis: not mesh.varies(event.result.shards, axis)))
@@ -250,7 +250,7 @@ def _is_near(difference: Difference) -> bool:
     return elements > 1 and (difference["factor"] is not None or differing <= elements / 2)
 
 
-def _axes(step: Step) -> Axes:
+def _axes(step: Step) -> AxisNames:
     return tuple(axis for axis in step.place.manual if step.place.mesh.shape[axis] > 1)
 
 

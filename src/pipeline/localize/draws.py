@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from pipeline.localize import forms
 from pipeline.localize.forms import Form
-from pipeline.localize.mesh import Axes
+from pipeline.localize.mesh import AxisNames
 from pipeline.localize.simulator import Event
 from pipeline.localize.steps import Step
 from pipeline.results.location import Divergence
@@ -15,7 +15,7 @@ DRAWS = {"random_bits", "random_split", "random_gamma", "rng_bit_generator"}
 
 @dataclass(frozen=True)
 class Misdrawn:
-    axes: Axes
+    axes: AxisNames
     divergence: Divergence
 
 
@@ -24,7 +24,7 @@ class Draws:
     repeated: dict[Step, Misdrawn] = field(default_factory=dict)  # the same on devices that hold different shards
     unequal: dict[Step, Misdrawn] = field(default_factory=dict)  # different on devices that hold the same shard
     own: dict[Step, bool] = field(default_factory=dict)  # with whether one device's numbers could stand in exactly
-    _shardings: dict[tuple[int, int], Axes] = field(default_factory=dict)  # by dimension and local length
+    _shardings: dict[tuple[int, int], AxisNames] = field(default_factory=dict)  # by dimension and local length
 
     def learn(self, shape: tuple[int, ...], form: Form) -> None:
         """A draw has no layout of its own. It takes that of the data before it."""
@@ -38,7 +38,7 @@ class Draws:
         axes = tuple(axis for axis in step.place.manual if mesh.shape[axis] > 1)
         varying = [axis for axis in axes if mesh.varies(event.operands[0].shards, axis)]
 
-        def likelihood(dims: tuple[Axes, ...]) -> tuple[int, int]:
+        def likelihood(dims: tuple[AxisNames, ...]) -> tuple[int, int]:
             like_data = sum(self._shardings.get((dim, shards[0].shape[dim])) == entry for dim, entry in enumerate(dims))
             return like_data, sum(axis in varying for entry in dims for axis in entry)
 

@@ -14,7 +14,7 @@ from pipeline.localize import edits
 from pipeline.localize.divergences import Departure, Walk
 from pipeline.localize.edits import Replacement
 from pipeline.localize.forms import Form, layouts
-from pipeline.localize.mesh import Axes, Shards, same
+from pipeline.localize.mesh import AxisNames, Shards, same
 from pipeline.localize.operations import REDUCTIONS, axes_key, axes_named, dims_of, evaluate, reduced
 from pipeline.localize.simulator import Rewrite
 from pipeline.localize.steps import Step
@@ -29,7 +29,7 @@ _FEW = 4  # steps from one expression that are also tried one by one
 class CandidateFix:
     cause: Cause
     step: Step
-    axes: Axes
+    axes: AxisNames
     rewrites: dict[Step, Rewrite]
     changes: list[Replacement] = field(default_factory=list)
     origin: Step | None = None
@@ -150,7 +150,7 @@ class CandidateFixes:
                 "wrong_scale", step, axes, dict.fromkeys(self._alike(step), rewrite), changes, instead=sign
             )
 
-    def _weighed(self, step: Step, axes: Axes) -> Iterator[CandidateFix]:
+    def _weighed(self, step: Step, axes: AxisNames) -> Iterator[CandidateFix]:
         later = (other for other in self._steps if other.number > step.number)
         mean = next((other for other in later if set(axes) <= set(_axes_combined(other))), None)
         if mean is None:
@@ -224,7 +224,7 @@ class CandidateFixes:
 
     def _offset(self, departure: Departure) -> Iterator[CandidateFix]:
         step, mesh = departure.step, departure.step.place.mesh
-        options: list[tuple[int, Axes, int]] = []  # dimension, mesh axes, local length
+        options: list[tuple[int, AxisNames, int]] = []  # dimension, mesh axes, local length
         if step.name == "constant" and departure.whole is not None:  # made from positions in NumPy
             for dims in layouts(departure.shape, departure.whole.shape, mesh, step.place.manual):
                 pieces = Form(dims).shards_of(departure.whole, mesh, self._devices)
@@ -240,7 +240,9 @@ class CandidateFixes:
             options = [(dim, form.dims[dim], getattr(operand, "shape", ())[dim])]
         for dim, axes, length in options:
 
-            def rewrite(step: Step, operands: list[Shards], axes: Axes = axes, length: int = length) -> list[Shards]:
+            def rewrite(
+                step: Step, operands: list[Shards], axes: AxisNames = axes, length: int = length
+            ) -> list[Shards]:
                 (shards,) = evaluate(step, operands, self._devices)
                 return [[np.asarray(b + mesh.index(device, axes) * length, b.dtype) for device, b in enumerate(shards)]]
 
@@ -317,13 +319,13 @@ class CandidateFixes:
                 form = Form((), tuple((collective, axis) for axis in axes))
                 yield replace(next(self._completed(step, {origin: form})), evident=False)
 
-    def _respecified(self, step: Step, dims: tuple[Axes, ...]) -> CandidateFix:
+    def _respecified(self, step: Step, dims: tuple[AxisNames, ...]) -> CandidateFix:
         spec = jax.P(*(axes or None for axes in dims))
         axes = tuple(itertools.chain(*dims))
         return CandidateFix("wrong_spec", step, axes, self._as([step], spec=spec), instead=edits.spelt_spec(dims))
 
 
-def _axes_combined(step: Step) -> Axes:
+def _axes_combined(step: Step) -> AxisNames:
     """Those along which a step brings the devices' values together."""
     if step.name == "leave":
         return tuple(itertools.chain(*dims_of(step.params["spec"])))
@@ -334,7 +336,7 @@ def _always(shards: Shards, _step: Step, _operands: list[Shards]) -> list[Shards
     return [list(shards)]
 
 
-def _subsets(step: Step) -> Iterator[Axes]:
+def _subsets(step: Step) -> Iterator[AxisNames]:
     axes = [axis for axis in step.place.manual if step.place.mesh.shape[axis] > 1]
     for count in range(1, len(axes) + 1):
         yield from itertools.combinations(axes, count)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import jax.numpy as jnp
 import numpy as np
 
-from pipeline.localize.mesh import Axes, Shards, SimulatedMesh, distinct
+from pipeline.localize.mesh import AxisNames, Shards, SimulatedMesh, distinct
 from pipeline.localize.operations import REDUCTIONS, reduced
 from pipeline.numerics import tolerance
 from pipeline.results.location import Difference
@@ -16,13 +16,13 @@ from pipeline.runtime.outputs import Array
 
 @dataclass(frozen=True)
 class Form:
-    dims: tuple[Axes, ...]  # the mesh axes that shard each dimension
+    dims: tuple[AxisNames, ...]  # the mesh axes that shard each dimension
     owed: tuple[tuple[str, str], ...] = ()  # (collective, axis) that would make it whole
     factor: float = 1.0
     runs: int = 1  # a reshape can merge a sharded dimension into an outer one: the shard then comes in so many runs
 
     @property
-    def owed_axes(self) -> Axes:
+    def owed_axes(self) -> AxisNames:
         return tuple(axis for _, axis in self.owed)
 
     @property
@@ -44,8 +44,8 @@ class Form:
 
 
 def layouts(
-    local: tuple[int, ...], whole: tuple[int, ...], mesh: SimulatedMesh, axes: Axes
-) -> Iterator[tuple[Axes, ...]]:
+    local: tuple[int, ...], whole: tuple[int, ...], mesh: SimulatedMesh, axes: AxisNames
+) -> Iterator[tuple[AxisNames, ...]]:
     """Every way to shard the dimensions of `whole` over some of the axes that gives `local`."""
     if not local or not whole:
         yield from [()] * (local == whole)
@@ -58,7 +58,7 @@ def layouts(
 
 
 def find_form(
-    shards: Shards, whole: Array, mesh: SimulatedMesh, axes: Axes, allowed: float, runs: Iterable[int] = ()
+    shards: Shards, whole: Array, mesh: SimulatedMesh, axes: AxisNames, allowed: float, runs: Iterable[int] = ()
 ) -> Form | None:
     """The simplest form that fits. One with a factor comes last, and only with a factor that the mesh explains."""
     varying = [axis for axis in axes if mesh.varies(shards, axis)]
@@ -84,7 +84,7 @@ def find_form(
 
 
 def difference(
-    shards: Shards, whole: Array, mesh: SimulatedMesh, axes: Axes, allowed: float | Array
+    shards: Shards, whole: Array, mesh: SimulatedMesh, axes: AxisNames, allowed: float | Array
 ) -> Difference | None:
     """Under the layout by which least differs."""
     found = []
@@ -135,7 +135,7 @@ def largest(shards: Shards) -> float:
     return max((float(np.max(size, initial=0, where=np.isfinite(size))) for size in sizes), default=1.0)
 
 
-def _folds(local: tuple[int, ...], whole: tuple[int, ...], dims: tuple[Axes, ...], runs: int) -> bool:
+def _folds(local: tuple[int, ...], whole: tuple[int, ...], dims: tuple[AxisNames, ...], runs: int) -> bool:
     dim = next((dim for dim, axes in enumerate(dims) if axes and whole[dim] % runs == 0), None)
     return dim is not None and local[dim] % runs == 0
 

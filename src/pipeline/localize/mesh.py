@@ -11,7 +11,7 @@ import numpy as np
 from pipeline.runtime.outputs import Array
 
 Shards = list[Array]  # devices that hold the same usually share one array
-Axes = tuple[str, ...]
+AxisNames = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -43,13 +43,13 @@ class SimulatedMesh:
     def varies(self, shards: Shards, axis: str) -> bool:
         return not all(same(shards[group[0]], shards[other]) for group in self.groups([axis]) for other in group[1:])
 
-    def region(self, device: int, shape: Sequence[int], dims: Sequence[Axes]) -> tuple[Any, ...]:
+    def region(self, device: int, shape: Sequence[int], dims: Sequence[AxisNames]) -> tuple[Any, ...]:
         """Where a device's shard lies in an array of that shape, whose dimensions are sharded over those axes."""
         lengths = [length // self.ways(axes) for length, axes in zip(shape, dims, strict=False)]
         starts = [self.index(device, axes) * length for length, axes in zip(lengths, dims, strict=False)]
         return (*(slice(start, start + length) for start, length in zip(starts, lengths, strict=True)), ...)
 
-    def sharded(self, wholes: Shards, dims: Sequence[Axes]) -> Shards:
+    def sharded(self, wholes: Shards, dims: Sequence[AxisNames]) -> Shards:
         cut: dict[tuple[int, int], Array] = {}
         axes = [axis for entry in dims for axis in entry]
         return [

@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend import core
 
 from pipeline.localize.limits import CannotLocalizeError
-from pipeline.localize.mesh import Axes, Shards, SimulatedMesh, exchanged, same
+from pipeline.localize.mesh import AxisNames, Shards, SimulatedMesh, exchanged, same
 from pipeline.localize.steps import Step
 from pipeline.numerics.check_options import options_for_one_small_operation
 from pipeline.program.dtypes import is_key
@@ -76,7 +76,7 @@ def evaluate(step: Step, operands: list[Shards], devices: int) -> list[Shards]:
     return [list(shards) for shards in zip(*by_device, strict=True)]
 
 
-def reduced(shards: Shards, mesh: SimulatedMesh, collective: str, axes: Axes) -> Shards:
+def reduced(shards: Shards, mesh: SimulatedMesh, collective: str, axes: AxisNames) -> Shards:
     if not axes:
         return shards
     return exchanged(shards, mesh.groups(axes), lambda group: [_reduction(collective, group)] * len(group))
@@ -86,7 +86,7 @@ def axes_key(step: Step) -> str:
     return "axes" if "axes" in step.params else "axis_name"
 
 
-def axes_named(step: Step) -> Axes:
+def axes_named(step: Step) -> AxisNames:
     """The mesh axes of a collective or of `axis_index`."""
     axes = axes_of(step.params[axes_key(step)])
     if not set(axes) <= set(step.place.mesh.shape):
@@ -94,7 +94,7 @@ def axes_named(step: Step) -> Axes:
     return axes
 
 
-def dims_of(spec: jax.P) -> list[Axes]:
+def dims_of(spec: jax.P) -> list[AxisNames]:
     return [axes_of(entry) for entry in spec.update(unreduced=frozenset(), reduced=frozenset())]
 
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from pipeline.localize import edits
 from pipeline.localize.divergences import Walk
-from pipeline.localize.mesh import Axes
+from pipeline.localize.mesh import AxisNames
 from pipeline.localize.operations import dims_worked_along
 from pipeline.localize.steps import Step
 
 
 @dataclass(frozen=True)
 class WholeLine:
-    axes: Axes
+    axes: AxisNames
     dim: int  # of the expression's operand
     ends: frozenset[Step]  # whose results leave the expression; none if it has a gradient, which would need the same
     changes: list[edits.Replacement]
@@ -41,7 +41,7 @@ def whole_lines(walk: Walk, step: Step) -> Iterator[WholeLine]:
     yield WholeLine(axes, dims[0], ends, edits.at(step, change) if ends and len(dims) == 1 else [])
 
 
-def _axes_missed(walk: Walk, step: Step) -> Axes:
+def _axes_missed(walk: Walk, step: Step) -> AxisNames:
     for maker in walk.makers[step]:
         if maker and maker.place.stack == step.place.stack and (form := walk.forms[maker]):
             return form.owed_axes

@@ -8,21 +8,21 @@ import jax
 from pipeline.program.compilation import UNTUNED
 from pipeline.runtime.executable import Executable
 
-Options = dict[str, Any] | None
+CompilerOptions = dict[str, Any] | None
 
 # On the CPU most of a compile is LLVM's. Less of that leaves the partitioning as it is, and a run several times slower.
 _WANTED: dict[str, Any] = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
 _FEWEST_RUNS_IN_A_COMPILE = 30
 
 
-def options_for_a_copy_of(executable: Executable) -> Options:
+def options_for_a_copy_of(executable: Executable) -> CompilerOptions:
     """For a widened or regrouped copy of a program that has run."""
     if jax.default_backend() != "cpu" or executable.compile_s is None or executable.run_s is None:
         return UNTUNED
     return _known() if executable.compile_s > _FEWEST_RUNS_IN_A_COMPILE * executable.run_s else UNTUNED
 
 
-def options_for_one_small_operation() -> Options:
+def options_for_one_small_operation() -> CompilerOptions:
     return _known() if jax.default_backend() == "cpu" else UNTUNED
 
 

@@ -7,7 +7,7 @@ from typing import Literal
 from pipeline.failures import first_line
 from pipeline.hlo.memory import compiled_memory
 from pipeline.numerics import residual_rounding
-from pipeline.numerics.check_options import Options, options_for_a_copy_of
+from pipeline.numerics.check_options import CompilerOptions, options_for_a_copy_of
 from pipeline.numerics.comparison import Comparison, run
 from pipeline.numerics.one_device import is_out_of_memory
 from pipeline.numerics.problem import Candidate
@@ -63,7 +63,7 @@ def _in_float32(real: Comparison) -> Comparison:
     raise _CannotUpcastError("in float32 it fits at no size at which it runs")
 
 
-def _upcast_at(real: Comparison, candidate: Candidate, options: Options) -> Comparison | None:
+def _upcast_at(real: Comparison, candidate: Candidate, options: CompilerOptions) -> Comparison | None:
     problem = candidate.problem
     ranks, upcast, failure = problem.ranks, Upcast(real.low_precision_types), None
     problem.input_cache.make_room(problem.reference_bytes(_GROWTH))
@@ -108,7 +108,7 @@ def _judged(wide: Comparison) -> Comparison:
     return wide.saying(reason=reason and f"With float32 for {_names(wide)}: {reason}")
 
 
-def _compiled(candidate: Candidate, upcast: Upcast, options: Options) -> Executable:
+def _compiled(candidate: Candidate, upcast: Upcast, options: CompilerOptions) -> Executable:
     """As one program, with a variant's `place` and its steps on the host."""
     real = candidate.executable
     executable = Executable.of(upcast.apply(real.sharded_program), real.inputs, real.mesh)

@@ -59,7 +59,8 @@ def mismatch(outputs: list[Output], answer: _Answer | None, ranks: ProcessGroup)
 def judge(outputs: list[Output], answer: _Answer | None, rule: Rule, ranks: ProcessGroup) -> Judgement:
     """Every rank calls this and gets the same judgement. Only rank 0 has the answer."""
     judgements: list[Judgement] = []
-    of_integers, leaves = [], {}
+    of_integers: list[Judgement] = []
+    leaves = {}
     for position, output in enumerate(outputs):
         copies, differing = _distinct_copies(output, ranks)
         if answer is None:

@@ -15,13 +15,13 @@ from jax.typing import ArrayLike
 from pipeline.ops.spmd import CACHED_PROGRAMS, per_shard, placed, program, with_tiling
 from pipeline.ops.tiling import MeshAxes, ShardingLike, Tiling, checked_axis
 
-Integers = Sequence[int] | None
+Lengths = Sequence[int] | None
 
 
 def fftn(
     a: ArrayLike,
-    s: Integers = None,
-    axes: Integers = None,
+    s: Lengths = None,
+    axes: Lengths = None,
     norm: str | None = None,
     *,
     sharding: ShardingLike | None = None,
@@ -36,8 +36,8 @@ def fftn(
 
 def ifftn(
     a: ArrayLike,
-    s: Integers = None,
-    axes: Integers = None,
+    s: Lengths = None,
+    axes: Lengths = None,
     norm: str | None = None,
     *,
     sharding: ShardingLike | None = None,
@@ -56,7 +56,7 @@ class _Direction:
         return transform(x, tuple(lengths.values()), tuple(lengths), self.norm)
 
 
-def _transform(array: Any, tiling: Tiling, s: Integers, axes: Integers, direction: _Direction) -> jax.Array:
+def _transform(array: Any, tiling: Tiling, s: Lengths, axes: Lengths, direction: _Direction) -> jax.Array:
     if axes is None:
         axes = range(array.ndim) if s is None else range(-len(s), 0)
     axes = [checked_axis(axis, array.ndim) for axis in axes]

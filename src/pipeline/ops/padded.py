@@ -12,11 +12,11 @@ from jax.typing import ArrayLike
 
 from pipeline.ops.indexing import index_dtype
 from pipeline.ops.padding import default_mesh, pad, padded_shape, unpad
-from pipeline.ops.reductions import Kind, reducer
+from pipeline.ops.reductions import Reduction, reducer
 from pipeline.ops.spmd import CACHED_PROGRAMS, as_array, constrained, program
 from pipeline.ops.tiling import ShardingLike, Tiling, checked_axis, sharded_over
 
-Axes = int | Sequence[int] | None
+Dimensions = int | Sequence[int] | None
 
 
 def shard(x: ArrayLike, sharding: ShardingLike | None = None) -> "Padded":
@@ -44,23 +44,23 @@ class Padded:
     shape: tuple[int, ...] = field(metadata={"static": True})  # without padding
     sharding: NamedSharding = field(metadata={"static": True})
 
-    def sum(self, axis: Axes = None, *, keepdims: bool = False) -> jax.Array:
+    def sum(self, axis: Dimensions = None, *, keepdims: bool = False) -> jax.Array:
         return self._reduce("sum", axis, keepdims)
 
-    def mean(self, axis: Axes = None, *, keepdims: bool = False) -> jax.Array:
+    def mean(self, axis: Dimensions = None, *, keepdims: bool = False) -> jax.Array:
         return self._reduce("mean", axis, keepdims)
 
-    def min(self, axis: Axes = None, *, keepdims: bool = False) -> jax.Array:
+    def min(self, axis: Dimensions = None, *, keepdims: bool = False) -> jax.Array:
         return self._reduce("min", axis, keepdims)
 
-    def max(self, axis: Axes = None, *, keepdims: bool = False) -> jax.Array:
+    def max(self, axis: Dimensions = None, *, keepdims: bool = False) -> jax.Array:
         return self._reduce("max", axis, keepdims)
 
     def unpad(self) -> jax.Array:
         """The array without padding. An axis that does not shard evenly is gathered onto every device."""
         return unpad(self.data, *self._extent())
 
-    def _reduce(self, kind: Kind, axis: Axes, keepdims: bool) -> jax.Array:
+    def _reduce(self, kind: Reduction, axis: Dimensions, keepdims: bool) -> jax.Array:
         shape, tiling = self._extent()
         given = range(len(shape)) if axis is None else axis if isinstance(axis, Sequence) else [axis]
         axes = tuple(sorted(checked_axis(one, len(shape)) for one in given))

@@ -17,12 +17,12 @@ from pipeline.ops.padding import even_part, padded_shape
 from pipeline.ops.spmd import CACHED_PROGRAMS, constrained, per_shard, program
 from pipeline.ops.tiling import Tiling, spec_of
 
-Kind = Literal["sum", "mean", "min", "max"]
+Reduction = Literal["sum", "mean", "min", "max"]
 
 
 @functools.lru_cache(CACHED_PROGRAMS)
 def reducer(
-    kind: Kind, shape: tuple[int, ...], tiling: Tiling, axes: tuple[int, ...], keepdims: bool
+    kind: Reduction, shape: tuple[int, ...], tiling: Tiling, axes: tuple[int, ...], keepdims: bool
 ) -> Callable[..., jax.Array]:
     """A program from the padded data to what `jnp` would give for the array of `shape` within it."""
     reduction = _Reduction(shape, tiling, axes)
@@ -61,14 +61,14 @@ class _Reduction:
         full = padded_shape(self.shape, self.tiling)
         return {axis: full[axis] - self.shape[axis] for axis in self.axes if full[axis] > self.shape[axis]}
 
-    def total(self, data: jax.Array, kind: Kind) -> jax.Array:
+    def total(self, data: jax.Array, kind: Reduction) -> jax.Array:
         dtype = jax.eval_shape(getattr(jnp, kind), jax.ShapeDtypeStruct((1,), data.dtype)).dtype
         accumulator = jnp.float32 if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else dtype
         total = self._on_shards(lambda shard: lax.psum(self._shard_sum(shard, accumulator), self.mesh_axes), data)
         count = float(math.prod(self.shape[axis] for axis in self.axes))
         return (total / count if kind == "mean" else total).astype(dtype)
 
-    def extreme(self, data: jax.Array, kind: Kind) -> jax.Array:
+    def extreme(self, data: jax.Array, kind: Reduction) -> jax.Array:
         pick = getattr(jnp, kind)
 
         def of_shard(shard: jax.Array) -> Any:
@@ -147,7 +147,7 @@ class _Reduction:
         return is_zero
 
 
-def _neutral(dtype: np.dtype[Any], kind: Kind) -> jax.Array:
+def _neutral(dtype: np.dtype[Any], kind: Reduction) -> jax.Array:
     """The value that never wins."""
     low: Any
     high: Any

@@ -20,8 +20,8 @@ from pipeline.tracking.runs import (
     NOTE,
     ORDER,
     PROBLEM,
+    MetricHistory,
     RunStatus,
-    Series,
     WantedRun,
     as_key,
     as_params,
@@ -87,7 +87,7 @@ def _params(record: Record) -> dict[str, str]:
     return as_params(plain | {"nodes": record["nodes"], "scaling": record["scaling"]} | families)
 
 
-def _metrics(record: Record) -> dict[str, Series]:
+def _metrics(record: Record) -> dict[str, MetricHistory]:
     def numbers(part: Mapping[str, object] | None, *names: str, prefix: str = "") -> dict[str, float | None]:
         found = {name: (part or {}).get(name) for name in names or part or ()}
         return {prefix + name: value for name, value in found.items() if isinstance(value, int | float)}

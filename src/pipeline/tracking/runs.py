@@ -27,7 +27,7 @@ CONTENT = "mlflow.shardsweep.content"
 LAYOUT = "mlflow.shardsweep.layout"
 
 RunStatus = Literal["FINISHED", "FAILED", "SCHEDULED"]
-Series = dict[int, float]  # step -> value
+MetricHistory = dict[int, float]  # step -> value
 
 
 @dataclass(frozen=True)
@@ -37,11 +37,11 @@ class WantedRun:
     status: RunStatus
     params: dict[str, str]
     tags: dict[str, str]
-    metrics: dict[str, Series] = field(default_factory=dict)
+    metrics: dict[str, MetricHistory] = field(default_factory=dict)
     artifacts: dict[str, bytes | Path] = field(default_factory=dict)
 
 
-def measured(values: Mapping[str, float | None], step: int = 0) -> dict[str, Series]:
+def measured(values: Mapping[str, float | None], step: int = 0) -> dict[str, MetricHistory]:
     """Without what was not measured, and without infinities, which MLflow would store as 1.8e308."""
     return {name: {step: float(value)} for name, value in values.items() if value is not None and math.isfinite(value)}
 

@@ -36,11 +36,15 @@ _HARMLESS_BYTES = 256 << 20
 _MOST_BUILDS = 64
 _WHY_ONE_DEVICE = "`build` is called with a mesh of one device, as well as with each point's."
 
-Arguments = dict[str, Value]
+BuildArguments = dict[str, Value]
 
 
 def describe(
-    path: Path, copies: Path, sizes: list[int], argument_sets: list[Arguments], answer: Callable[[WorkloadInfo], None]
+    path: Path,
+    copies: Path,
+    sizes: list[int],
+    argument_sets: list[BuildArguments],
+    answer: Callable[[WorkloadInfo], None],
 ) -> None:
     source = FrozenSource(path, copies)
     module = source.load()
@@ -78,7 +82,7 @@ def describe(
     source.unload()
 
 
-def _builds(module: ModuleType, info: WorkloadInfo, sets: list[Arguments]) -> list[Workload]:
+def _builds(module: ModuleType, info: WorkloadInfo, sets: list[BuildArguments]) -> list[Workload]:
     """Variants may depend on the parameters. Values that `build` refuses fail their own points, unless all do."""
     taken = [{name: value for name, value in arguments.items() if info.takes(name)} for arguments in sets or [{}]]
     distinct = list({json.dumps(arguments, sort_keys=True): arguments for arguments in taken}.values())

@@ -6,7 +6,7 @@ from typing import Literal
 
 from pipeline.results.records import Record
 
-Kind = Literal[
+ChangeKind = Literal[
     "wrong",
     "failed",
     "lost",  # was checked or planned, and is now skipped, pending or unchecked
@@ -30,7 +30,7 @@ _ALWAYS_FAILING = ("wrong", "failed", "lost", "outgrown", "larger", "chattier")
 
 @dataclass(frozen=True)
 class PointChange:
-    kind: Kind
+    kind: ChangeKind
     point: Record  # the new side's, unless it was removed
     detail: str
     code: str | None = None  # what `fail_on` calls it, if not by its kind

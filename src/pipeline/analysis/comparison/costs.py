@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from pipeline.analysis.comparison.changes import Kind, PointChange
+from pipeline.analysis.comparison.changes import ChangeKind, PointChange
 from pipeline.analysis.comparison.collectives import new_collectives
 from pipeline.analysis.phrases import factor, interval
 from pipeline.analysis.selection import time_of
@@ -70,7 +70,7 @@ def _grew(before: int, after: int) -> bool:
     return after > before * (1 + BYTES_TOLERANCE)
 
 
-def _bytes_change(point: Record, worse: Kind, before: int, after: int, what: str) -> Iterator[PointChange]:
+def _bytes_change(point: Record, worse: ChangeKind, before: int, after: int, what: str) -> Iterator[PointChange]:
     if _grew(before, after) or _grew(after, before):
         detail = f"{format_bytes(before)} -> {format_bytes(after)} {what}"
         yield PointChange(worse if after > before else "improved", point, detail)

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from pipeline.analysis.comparison.changes import Kind, PointChange
+from pipeline.analysis.comparison.changes import ChangeKind, PointChange
 from pipeline.analysis.selection import grouped
 from pipeline.results.records import Finding, Record, fits, needed_bytes
 from pipeline.wording import format_bytes
 
-_BROKEN: dict[str, Kind] = {"wrong": "wrong", "failed": "failed"}
+_BROKEN: dict[str, ChangeKind] = {"wrong": "wrong", "failed": "failed"}
 
 
 def outcome_changes(old: Record, new: Record) -> Iterator[PointChange]:

@@ -8,7 +8,7 @@ from pipeline.results.axes import Axes, Role
 from pipeline.results.records import Bandwidth, Record
 from pipeline.wording import format_bytes, format_rate
 
-Measured = tuple[Record, Bandwidth]
+WithBandwidth = tuple[Record, Bandwidth]
 
 
 def bandwidth_sentences(points: Sequence[Record]) -> list[str]:
@@ -16,7 +16,7 @@ def bandwidth_sentences(points: Sequence[Record]) -> list[str]:
     return [_best(kind, group) for kind, group in grouped(measured, lambda pair: pair[1]["kind"]).items()]
 
 
-def _best(kind: str, group: list[Measured]) -> str:
+def _best(kind: str, group: list[WithBandwidth]) -> str:
     peak = max(group, key=lambda pair: pair[1]["bus_bytes_per_s"])
     # The peak is usually inside one node, and would hide the network between nodes.
     widest = max(group, key=lambda pair: (pair[0]["devices"], pair[1]["bus_bytes_per_s"]))
@@ -24,7 +24,7 @@ def _best(kind: str, group: list[Measured]) -> str:
     return f"{kind} reaches a bus bandwidth of {_rate(peak)}{also}."
 
 
-def _rate(measured: Measured) -> str:
+def _rate(measured: WithBandwidth) -> str:
     point, bandwidth = measured
     _, *conditions = settings(Axes.of(point).flat(Role.CONTENDER))
     message = ", ".join([f"{format_bytes(bandwidth['message_bytes'])} messages", *conditions])

@@ -9,7 +9,7 @@ from functools import cached_property
 import jax
 
 from pipeline.findings.diagnosis import Fix
-from pipeline.findings.fixes.spelling import Definitions, Spec, as_spec
+from pipeline.findings.fixes.spelling import Definitions, SpecOrAuto, as_spec
 from pipeline.findings.reading import Reading
 from pipeline.hlo.purposes import Purpose
 from pipeline.hlo.signature import ShardedAxes
@@ -49,14 +49,18 @@ class Respecs:
         if origins and purpose.value.views and purpose.use in ("sort", "other"):
             yield self.changed("whole", {n: as_spec(_without(a.layout, across)) for n, a in origins.items()}, {})
 
-    def with_inputs(self, kind: str, inputs: Mapping[int, Spec], donate: tuple[int, ...] | None = None) -> Fix:
+    def with_inputs(self, kind: str, inputs: Mapping[int, SpecOrAuto], donate: tuple[int, ...] | None = None) -> Fix:
         """Outputs whose specs are given go with the inputs that they succeed."""
         given = self._given_out_specs()
         outputs = {n: inputs[i] for i, n in self.successors.items() if i in inputs and given[n] is not None}
         return self.changed(kind, inputs, outputs, donate)
 
     def changed(
-        self, kind: str, inputs: Mapping[int, Spec], outputs: Mapping[int, Spec], donate: tuple[int, ...] | None = None
+        self,
+        kind: str,
+        inputs: Mapping[int, SpecOrAuto],
+        outputs: Mapping[int, SpecOrAuto],
+        donate: tuple[int, ...] | None = None,
     ) -> Fix:
         in_specs = [inputs.get(n, spec) for n, spec in enumerate(self._executable.specs)]
         out_specs = [outputs.get(n, spec) for n, spec in enumerate(self._given_out_specs())]
@@ -78,7 +82,7 @@ class Respecs:
 
         return Fix(kind, [Edit(source=None, old=None, new=new) for new in code], apply)
 
-    def _given_out_specs(self) -> list[Spec]:
+    def _given_out_specs(self) -> list[SpecOrAuto]:
         return [leaf.spec for leaf in self._executable.program.outputs]
 
     @cached_property

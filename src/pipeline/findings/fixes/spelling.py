@@ -17,7 +17,7 @@ from pipeline.program import meshes
 from pipeline.program.equations import syntax
 from pipeline.runtime.executable import Executable
 
-Spec = jax.P | None  # None: the compiler's choice
+SpecOrAuto = jax.P | None  # None: the compiler's choice
 _LONGEST_LIST = 12
 
 
@@ -28,7 +28,7 @@ def as_spec(layout: ShardedAxes) -> jax.P:
     return jax.P(*entries)
 
 
-def spelt(spec: Spec) -> str:
+def spelt(spec: SpecOrAuto) -> str:
     if spec is None:
         return "None"
     entries = [meshes.axes_of(entry) for entry in spec]
@@ -77,10 +77,10 @@ class Definitions:
         line = self._file and _line(self._file, key, None if self._in_constants else self._variant or "")
         return ownership.place(self._file, line) if self._file and line else None
 
-    def setting_inputs(self, specs: Sequence[Spec]) -> list[str]:
+    def setting_inputs(self, specs: Sequence[SpecOrAuto]) -> list[str]:
         return [self._setting("in_specs", self.inputs(specs))]
 
-    def setting_outputs(self, specs: Sequence[Spec], in_specs: Sequence[Spec] | None) -> str:
+    def setting_outputs(self, specs: Sequence[SpecOrAuto], in_specs: Sequence[SpecOrAuto] | None) -> str:
         return self._setting("out_specs", self.outputs(specs, in_specs))
 
     def setting_donation(self, positions: tuple[int, ...]) -> str:
@@ -91,7 +91,7 @@ class Definitions:
             return f"{key.upper()} = {value}"
         return f'"{key}": {value}' if self._file else f"{key}={value}"
 
-    def inputs(self, specs: Sequence[Spec], *, standalone: bool = False) -> str:
+    def inputs(self, specs: Sequence[SpecOrAuto], *, standalone: bool = False) -> str:
         inputs, arguments = self._executable.inputs, self._arguments
         given = self._executable.definition.in_specs if self._in_constants and not standalone else None
         known = list(_named(given, arguments, "IN_SPECS")) if isinstance(given, tuple | list) else []
@@ -107,7 +107,7 @@ class Definitions:
             start += count
         return _tuple(parts)
 
-    def outputs(self, specs: Sequence[Spec], in_specs: Sequence[Spec] | None = None) -> str:
+    def outputs(self, specs: Sequence[SpecOrAuto], in_specs: Sequence[SpecOrAuto] | None = None) -> str:
         """With `in_specs`, as they are about to be defined, it may refer to them."""
         inputs, program = self._executable.inputs, self._executable.program
         known = []
@@ -123,7 +123,7 @@ class Definitions:
 class ScriptDefinitions(Definitions):
     """A script has no settings of ours, only its own `jax.jit` and `jax.device_put`, and perhaps no mesh in context."""
 
-    def setting_inputs(self, specs: Sequence[Spec]) -> list[str]:
+    def setting_inputs(self, specs: Sequence[SpecOrAuto]) -> list[str]:
         """By name, since `in_shardings` takes no keyword argument and refuses an array that is placed otherwise."""
         code, owners, old = [], self._executable.program.argument_positions, self._executable.specs
         for position in sorted({owners[n] for n, spec in enumerate(specs) if spec != old[n]}):
@@ -133,7 +133,7 @@ class ScriptDefinitions(Definitions):
             code.append(f"{name} = jax.device_put({name}, {tree})")
         return code
 
-    def setting_outputs(self, specs: Sequence[Spec], in_specs: Sequence[Spec] | None) -> str:
+    def setting_outputs(self, specs: Sequence[SpecOrAuto], in_specs: Sequence[SpecOrAuto] | None) -> str:
         results = f"jax.eval_shape({self._executable.definition.name}, ...)"
         return "out_shardings=" + _tree(self._results, list(map(_sharding, specs)), results, (), "None")
 
@@ -149,7 +149,7 @@ class ScriptDefinitions(Definitions):
         return path.removesuffix(jax.tree_util.keystr(inner)) or f"args[{position}]"
 
 
-def _sharding(spec: Spec) -> str:
+def _sharding(spec: SpecOrAuto) -> str:
     return "None" if spec is None else f"jax.NamedSharding(mesh, jax.{spelt(spec)})"
 
 
