@@ -50,6 +50,7 @@ def layouts(
     if not local or not whole:
         yield from [()] * (local == whole)
         return
+    axes = tuple(axis for axis in axes if mesh.shape[axis] > 1)  # the others shard nothing, in every order
     for count in range(len(axes) + 1):
         for chosen in itertools.permutations(axes, count):
             if local[0] * mesh.ways(chosen) == whole[0]:
