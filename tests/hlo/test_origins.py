@@ -89,7 +89,7 @@ def test_each_projection_has_its_own_line_and_its_share_of_the_merged_sum(model)
     assert [c["source"] for c in record["collectives"]] == [line("# down")]
     rows = [(row["source"], row["scope"], row["sent_bytes"]) for row in record["traffic"]]
     assert rows == [(line("# down"), "block_0/down", 32 * 48 * 6), (line("# up"), "block_0/up", 16 * 32 * 6)]
-    caller, *stack = record["collectives"][0]["stack"]
+    caller, *stack = record["collectives"][0]["stack"][-4:]  # before those come the test runner's
     assert caller.startswith("test_origins.py:")
     assert stack == [line("# start"), line("# down"), line("# helper")]
 

@@ -73,7 +73,7 @@ def test_measured_times_are_kept_once_their_folder_is_gone(tmp_path):
         ("[]", "does not hold"),
         (make_results([make_record(status="planned")]), "is a plan"),
         (make_results([make_record()]), "no point that timed a collective"),
-        (make_results([timed(64, 1)]) | {"format": 2}, "format 2"),
+        (make_results([timed(64, 1)]) | {"format": 99}, "format 99"),
     ],
 )
 def test_a_folder_that_cannot_serve_is_refused_with_the_cause(tmp_path, content, cause):

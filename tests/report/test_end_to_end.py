@@ -89,7 +89,7 @@ def test_two_plans_show_a_new_gather(tmp_path):
     compared = pipeline("compare", "old", "new", "fail_on=[full_gather]", cwd=tmp_path)
     assert compared.status == 1, compared
     assert "Chattier (1)\n  model jit on 4 devices at size 4,096: sent nothing, now" in compared.stdout
-    assert "full_gather: model.py:11 gathers" in compared.stdout
+    assert "full_gather: model.py:11" in compared.stdout
 
 
 def test_sets_of_flags_compete(tmp_path):

@@ -7,7 +7,7 @@ what matters to it. A sound value is replaced by the counterpart's, so that roun
 
 import itertools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary
 
@@ -70,6 +70,11 @@ class Walk:
     ratios: dict[Step, float] = field(default_factory=dict)  # of the counterpart's scalar constant to this one
     repeats: dict[Step, int] = field(default_factory=dict)  # reductions of equal copies, with their history
     draws: Draws = field(default_factory=Draws)
+    undone: set[Step] = field(default_factory=set)  # departures from which sound data was computed after all
+
+    def ranked(self, departures: Iterable[Departure]) -> list[Departure]:
+        """The likeliest cause first. A local sort is undone in a model's first layer, but not behind a fault."""
+        return sorted(departures, key=lambda one: (one.scaled, one.step in self.undone, one.order))
 
 
 class Lockstep:
@@ -122,6 +127,9 @@ class Lockstep:
             note = self._departed(event, note, operands, wholes)
         elif from_data:
             self._walk.draws.learn(event.result.shards[0].shape, form)
+            inherited = {one.step for operand in operands for one in operand.departures}
+            if inherited and forms.is_inexact(event.result.shards[0]) and forms.largest(event.result.shards):
+                self._walk.undone |= inherited
         self._notes[event.result] = note
 
     def _sharded_axes(self, event: Event) -> AxisNames:
@@ -166,7 +174,7 @@ class Lockstep:
     def _departed(self, event: Event, note: Note, operands: list[Note], wholes: Sequence[Array]) -> Note:
         step, shard = event.step, event.result.shards[0]
         by_step = {departure.step: departure for operand in operands[::-1] for departure in operand.departures}
-        inherited = tuple(sorted(by_step.values(), key=lambda departure: (departure.scaled, departure.order)))[:_KEPT]
+        inherited = tuple(self._walk.ranked(by_step.values()))[:_KEPT]
         if inherited and (note.form or not inherited[0].scaled):
             return replace(note, departures=inherited)
         if inherited and (step.bodies or self._is_sound_unscaled(event, operands, wholes)):

@@ -43,7 +43,7 @@ class _State:
     @property
     def departures(self) -> list[Departure]:
         found = {one.step: one for position in self.wrong for one in self.walk.notes[position].departures}
-        return sorted(found.values(), key=lambda one: (one.scaled, one.order))
+        return self.walk.ranked(found.values())
 
     def led_through(self, step: Step) -> bool:
         return any(self.walk.outputs[position].history & step.bit for position in self.wrong)
