@@ -24,6 +24,7 @@ def python(tmp_path, monkeypatch):
     link.symlink_to(sys.executable)
     monkeypatch.setenv("PATH", str(link.parent), prepend=":")
     monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", ":".join(sys.path))  # a link is outside its environment
     write(tmp_path / "train.py", "print(1)")
     return str(link)
 

@@ -48,7 +48,7 @@ SCRIPTS = {
     "in_a_thread": """
         import threading, jax, jax.numpy as jnp, numpy as np
         rows = jax.NamedSharding(jax.make_mesh((4,), ("x",)), jax.P("x"))
-        total = jax.new_ref(jnp.zeros(8))
+        total = jax.new_ref(jax.device_put(jnp.zeros(8), rows.update(spec=jax.P())))
         @jax.jit
         def count(x, key):
             total[...] += x.sum(0)

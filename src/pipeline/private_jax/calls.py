@@ -18,6 +18,7 @@ from jax.tree_util import PyTreeDef
 
 _JAX = Path(jax.__file__).parent
 _LOOPS = ("scan", "while")
+_MAKERS = ("api", "pjit", "traceback_util")  # the modules between a call of `jax.jit` and its work
 _state = threading.local()
 _jitted_by_users: dict[int, object] = {}  # by id
 
@@ -96,7 +97,7 @@ def _report_jits() -> None:
 
     def making(fun: Callable[..., object], *rest: object) -> object:
         files = (Path(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(sys._getframe(1)))
-        maker = next(file for file in files if file.parent != _JAX / "_src" or file.stem not in ("api", "pjit"))
+        maker = next(file for file in files if file.parent != _JAX / "_src" or file.stem not in _MAKERS)
         if not maker.is_relative_to(_JAX):
             _jitted_by_users[id(fun)] = fun
         return make(fun, *rest)
