@@ -98,7 +98,9 @@ def test_the_library_needs_only_jax(tmp_path, bare_python):
 
 def test_a_flax_training_script_leaves_the_usual_views(tmp_path):
     script = Path(__file__).parents[1] / "workloads" / "nnx_lm" / "train.py"
-    ran = sweep("devices=4", "tracking.uri=sqlite:///runs.db", "--", sys.executable, script, "--tensor", "2", cwd=tmp_path)
+    ran = sweep(
+        "devices=4", "tracking.uri=sqlite:///runs.db", "--", sys.executable, script, "--tensor", "2", cwd=tmp_path
+    )
     point = ran.point()
     assert (ran.status, point["status"], point["mesh"]) == (0, "ok", {"data": 2, "model": 2}), ran
     assert [point["step"]["name"], *(other["name"] for other in point["step"]["others"])] == [

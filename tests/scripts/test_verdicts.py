@@ -54,10 +54,10 @@ SCRIPTS = {
         jax.jit(total)(put(normal(32, 8), "x"))
     """,
     "chaos_with_a_count": """
-        def orbit(x):
-            x = jax.lax.fori_loop(0, 300, lambda _, x: 3.9 * x * (1 - x) * (1 + 0.01 * x.mean()), x)
+        def orbit(seeds):
+            x = jax.lax.fori_loop(0, 300, lambda _, x: 3.9 * x * (1 - x) * (1 + 0.01 * x.mean()), seeds / 1000)
             return x, (x > 0.5).sum(1)
-        jax.jit(orbit)(put(0.5 + 0.1 * normal(512, 64), "x"))
+        jax.jit(orbit)(put(np.int32(500 + 100 * normal(512, 64)), "x"))
     """,
     "logs": CALLBACKS.format(factor="2"),
     "reads": CALLBACKS.format(factor="(1 + written)"),

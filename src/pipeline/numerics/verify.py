@@ -173,7 +173,7 @@ def _drowned(worst: Deviation, expected: Output, extent: Gap, answer: _Answer) -
     if worst.error <= _DROWNED * extent.largest:
         return False
     eps = answer.low_precision_step or epsilon(expected.dtype)
-    return 0 < answer.input_mass * min(100 * eps, 0.05) < worst.total_error
+    return answer.input_mass * min(100 * eps, 0.05) < worst.total_error
 
 
 def _typical(expected: Output, extent: Gap) -> float:
