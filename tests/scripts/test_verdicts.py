@@ -55,7 +55,7 @@ SCRIPTS = {
     """,
     "chaos_with_a_count": """
         def orbit(seeds):
-            x = jax.lax.fori_loop(0, 300, lambda _, x: 3.9 * x * (1 - x) * (1 + 0.01 * x.mean()), seeds / 1000)
+            x = jax.lax.fori_loop(0, 300, lambda _, x: jnp.sin(9 * x + 30 * x.mean()), seeds / 1000)
             return x, (x > 0.5).sum(1)
         jax.jit(orbit)(put(np.int32(500 + 100 * normal(512, 64)), "x"))
     """,
