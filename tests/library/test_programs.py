@@ -94,3 +94,19 @@ def test_a_shard_map_over_a_concrete_mesh_moves_to_the_targets(function, sent):
     with jax.set_mesh(MESH):
         result = pipeline.plan(jax.jit(function), jax.ShapeDtypeStruct((1024,), "int32", sharding=ROWS), target="h100")
     assert (result.status, result.sent_bytes) == ("planned", sent)
+
+
+def test_a_local_sort_that_is_undone_is_not_blamed_for_a_later_fault():
+    def layer(x, positions):
+        order = positions[jnp.argsort(x[:, 0])]
+        x = jnp.tanh(x[order])[jnp.argsort(order)]
+        return x - jnp.median(x, axis=0)
+
+    def layers(x):
+        positions = jnp.arange(len(x))
+        return jax.lax.scan(lambda x, _: (layer(x, positions), None), x, length=2)[0]
+
+    step = jax.shard_map(layers, in_specs=P("x"), out_specs=P("x"), check_vma=False)
+    result = pipeline.check(step, normal(64, 8), mesh={"x": 4}, in_specs=P("x"))
+    at_fault = f"test_programs.py:{layer.__code__.co_firstlineno + 3}"
+    assert (result.status, result.record["location"]["parting"]["source"]) == ("wrong", at_fault)

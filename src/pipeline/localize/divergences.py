@@ -128,7 +128,7 @@ class Lockstep:
         elif from_data:
             self._walk.draws.learn(event.result.shards[0].shape, form)
             inherited = {one.step for operand in operands for one in operand.departures}
-            if inherited and forms.is_inexact(event.result.shards[0]) and forms.largest(event.result.shards):
+            if inherited and _is_telling(event.result.shards[0], _allowed(event, event.result.shards, operands)):
                 self._walk.undone |= inherited
         self._notes[event.result] = note
 
@@ -250,6 +250,12 @@ def _maker(step: Step, form: Form | None, operands: list[Note]) -> Step | None:
         return step
     (maker,) = earlier
     return step if maker.place == step.place and not step.bodies else maker
+
+
+def _is_telling(shard: Array, allowed: float) -> bool:
+    """Whether agreement shows much. Beside a mask's huge values, or in a sum that cancels, anything agrees."""
+    sizes = np.abs(shard[shard != 0]) if forms.is_inexact(shard) else np.zeros(0)
+    return sizes.size > 0 and bool(np.mean(sizes > 10 * allowed) > 0.9)
 
 
 def _is_near(difference: Difference) -> bool:
