@@ -17,7 +17,7 @@ from pipeline.localize import forms
 from pipeline.localize.counterparts import Counterparts
 from pipeline.localize.draws import DRAWS, Draws
 from pipeline.localize.forms import Form
-from pipeline.localize.mesh import AxisNames, Shards
+from pipeline.localize.mesh import AxisNames, Shards, distinct
 from pipeline.localize.operations import COLLECTIVES, REDUCTIONS, axes_named, dims_of
 from pipeline.localize.simulator import Event, MeshSimulator, MeshValue
 from pipeline.localize.steps import Step
@@ -128,7 +128,7 @@ class Lockstep:
         elif from_data:
             self._walk.draws.learn(event.result.shards[0].shape, form)
             inherited = {one.step for operand in operands for one in operand.departures}
-            if inherited and _is_telling(event.result.shards[0], _allowed(event, event.result.shards, operands)):
+            if inherited and _is_telling(event.result.shards, _allowed(event, event.result.shards, operands)):
                 self._walk.undone |= inherited
         self._notes[event.result] = note
 
@@ -252,9 +252,11 @@ def _maker(step: Step, form: Form | None, operands: list[Note]) -> Step | None:
     return step if maker.place == step.place and not step.bodies else maker
 
 
-def _is_telling(shard: Array, allowed: float) -> bool:
+def _is_telling(shards: Shards, allowed: float) -> bool:
     """Whether agreement shows much. Beside a mask's huge values, or in a sum that cancels, anything agrees."""
-    sizes = np.abs(shard[shard != 0]) if forms.is_inexact(shard) else np.zeros(0)
+    if not forms.is_inexact(shards[0]):
+        return False
+    sizes = np.concatenate([np.abs(shard[shard != 0]) for shard in distinct(shards)])
     return sizes.size > 0 and bool(np.mean(sizes > 10 * allowed) > 0.9)
 
 
