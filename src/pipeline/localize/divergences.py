@@ -128,7 +128,8 @@ class Lockstep:
         elif from_data:
             self._walk.draws.learn(event.result.shards[0].shape, form)
             inherited = {one.step for operand in operands for one in operand.departures}
-            if inherited and _is_telling(event.result.shards, _allowed(event, event.result.shards, operands)):
+            can_undo = inherited and step.place.manual and step.name != "take"  # which only picks a sound iteration
+            if can_undo and _is_telling(event.result.shards, _allowed(event, event.result.shards, operands)):
                 self._walk.undone |= inherited
         self._notes[event.result] = note
 
