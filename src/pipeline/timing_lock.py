@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import functools
 import os
+import signal
 import tempfile
 import time
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from typing import BinaryIO
 
 SCRATCH_VARIABLE = "SHARDSWEEP_SCRATCH"  # tells a local job where `scratch` is
 _POLL_S = 0.005
+_TURN_S = 0.1
 _PATIENCE_S = 20  # a process that was suspended keeps the lock, but disturbs nothing
 
 
@@ -28,6 +30,22 @@ def try_acquire() -> BinaryIO | None:
         return file
     file.close()
     return None
+
+
+@contextlib.contextmanager
+def giving_way(held: BinaryIO) -> Iterator[None]:
+    """Pauses the main thread for timed calls, so that they never wait for a long import to end."""
+
+    def pause(*_: object) -> None:
+        give_way(held)
+        signal.setitimer(signal.ITIMER_REAL, _TURN_S)
+
+    signal.signal(signal.SIGALRM, pause)
+    signal.setitimer(signal.ITIMER_REAL, _TURN_S)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)
 
 
 def give_way(held: BinaryIO) -> None:

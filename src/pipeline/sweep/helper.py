@@ -16,7 +16,6 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import BinaryIO
 
 from pipeline import timing_lock
 from pipeline.provenance import cpu_count
@@ -50,10 +49,10 @@ def _ready_to_draw() -> Callable[[Path], None]:
     return draw
 
 
-def _ready_to_log(lock: BinaryIO | None, database: Path | None) -> Callable[..., None]:
+def _ready_to_log(database: Path | None) -> Callable[..., None]:
     from pipeline.tracking import TrackingError, log_sweep, preload
 
-    preload(database, between=lambda: timing_lock.give_way(lock) if lock else None)
+    preload(database)
 
     def log(folder: Path, uri: str, experiment: str) -> None:
         try:
@@ -72,9 +71,11 @@ def _leave(status: int, last_words: str = "") -> None:
 if __name__ == "__main__":
     threading.Thread(target=_listen, daemon=True).start()
     gc.disable()
-    with os.fdopen(int(sys.argv[2]), "ab") if sys.argv[2:] else contextlib.nullcontext() as lock:
+    with contextlib.ExitStack() as loading:
+        if sys.argv[2:]:
+            loading.enter_context(timing_lock.giving_way(loading.enter_context(os.fdopen(int(sys.argv[2]), "ab"))))
         database = Path(sys.argv[3]) if sys.argv[3:] else None
-        work = _ready_to_draw() if sys.argv[1] == "report" else _ready_to_log(lock, database)
+        work = _ready_to_draw() if sys.argv[1] == "report" else _ready_to_log(database)
     gc.freeze()
     gc.enable()
     folder, *rest = _messages.get()

@@ -72,16 +72,14 @@ def connect(uri: str) -> Store:
         return Store(uri, _file_client(path, uri) if path else _remote_client(uri))
 
 
-def preload(path: Path | None, between: Callable[[], None]) -> None:
+def preload(path: Path | None) -> None:
     """The slow steps of `connect`, which write nothing. What fails here fails there again, and is explained."""
     with contextlib.suppress(Exception):
         load_mlflow()
-        if path:
-            between()
-            if database.exists(path):
-                database.reader(path)
-            else:
-                database.empty_database()
+        if path and database.exists(path):
+            database.reader(path)
+        elif path:
+            database.empty_database()
 
 
 def _file_client(path: Path, uri: str) -> "MlflowClient":
