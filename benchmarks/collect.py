@@ -21,7 +21,7 @@ from pathlib import Path
 
 from harness import PIPELINE, Figure, report
 
-from pipeline.results.files import write_json
+from pipeline.results.files import write_atomically, write_json
 from pipeline.results.folder import SweepFolder
 
 SEED = ("workload=loss", "strategy=[jit,explicit,shard_map,pmap,pmap_unplaced]", "devices=[1,2]", "size=1024")
@@ -50,7 +50,8 @@ def enlarge(seed: SweepFolder, path: Path, count: int) -> None:
         assert record and record["check"], f"{point} did not run"
         record |= {"id": copy.id, "size": copy.size, "check": record["check"] | {"size": copy.size}}
         write_json(path / "points" / f"{copy.id}.json", record, durable=False)
-        folder.write_program(copy.id, (seed.path / "programs" / f"{point.id}.txt").read_text())
+        program = (seed.path / "programs" / f"{point.id}.txt").read_text()
+        write_atomically(path / "programs" / f"{copy.id}.txt", program, durable=False)
 
 
 def collect(folder: Path, database: Path) -> Cost:
