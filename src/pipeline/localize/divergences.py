@@ -92,14 +92,14 @@ class Lockstep:
         With `shapes_count`, an array that leaves a shard_map in another shape diverges by that alone.
         """
         self._harmless = harmless
-        self._rehearsal, self._counterparts, self._shapes_count = simulator, counterparts, shapes_count
+        self._simulator, self._counterparts, self._shapes_count = simulator, counterparts, shapes_count
         self._notes: WeakKeyDictionary[MeshValue, Note] = WeakKeyDictionary()
         self._walk, self._order, self._departed_at = Walk(given), 0, set[Step]()
         for value in simulator.inputs:
             self._notes[value] = Note(Form(((),) * value.shards[0].ndim))
 
     def run(self) -> Walk:
-        self._walk.outputs = self._rehearsal.finish(self._watch)
+        self._walk.outputs = self._simulator.finish(self._watch)
         self._walk.notes = [self._notes[value] for value in self._walk.outputs]
         return self._walk
 
@@ -208,7 +208,7 @@ class Lockstep:
             else value.shards
             for value, note in zip(event.operands, operands, strict=True)
         ]
-        shards = self._rehearsal.computed(event.step, unscaled)[event.position]
+        shards = self._simulator.computed(event.step, unscaled)[event.position]
         return self._form(event, list(shards), wholes, operands)[0] is not None
 
     def _divergence(self, event: Event, wholes: Sequence[Array], operands: list[Note], allowed: float) -> Divergence:

@@ -16,7 +16,7 @@ _FEWEST_RUNS_IN_A_COMPILE = 30
 
 
 def options_for_a_copy_of(executable: Executable) -> CompilerOptions:
-    """For a widened or regrouped copy of a program that has run."""
+    """For an upcast or regrouped copy of a program that has run."""
     if jax.default_backend() != "cpu" or executable.compile_s is None or executable.run_s is None:
         return UNTUNED
     return _known() if executable.compile_s > _FEWEST_RUNS_IN_A_COMPILE * executable.run_s else UNTUNED

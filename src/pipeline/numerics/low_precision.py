@@ -20,13 +20,13 @@ from pipeline.runtime.outputs import Output
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.wording import listed
 
-# A widened reference needs up to twice the memory, and the real inputs stay beside it.
+# An upcast reference needs up to twice the memory, and the real inputs stay beside it.
 _GROWTH = 2.5
 _MOST_SIZES = 3
 
 
 class _CannotUpcastError(Exception):
-    """Raised on every rank alike. Its text completes "It was not widened, since"."""
+    """Raised on every rank alike. Its text completes "It was not upcast, since"."""
 
 
 def decide(real: Comparison) -> Comparison:
@@ -119,7 +119,7 @@ def _compiled(candidate: Candidate, upcast: Upcast, options: CompilerOptions) ->
 
 def _not_upcast(real: Comparison, why: str) -> Comparison:
     """Between what is surely rounding and what is surely not, the point is unchecked."""
-    real = replace(real, note=f"It was not widened, since {why}.")
+    real = replace(real, note=f"It was not upcast, since {why}.")
     loose = real.by(_rule(real, "loose"))
     if loose.judgement.status != "ok":
         return loose
@@ -131,24 +131,24 @@ def _not_upcast(real: Comparison, why: str) -> Comparison:
 
 
 def _against_untraceable(real: Comparison) -> Comparison:
-    """The reference vouches for `fn` as far as its own precision goes, and `fn` can be widened."""
+    """The reference vouches for `fn` as far as its own precision goes, and `fn` can be upcast."""
     ranks = real.problem.ranks
-    narrow = _not_upcast(real, f"`{'reference' if real.problem.computation.reference else 'fn'}` cannot be traced")
-    if narrow.judgement.status == "wrong" or not ranks.broadcast(
+    as_written = _not_upcast(real, f"`{'reference' if real.problem.computation.reference else 'fn'}` cannot be traced")
+    if as_written.judgement.status == "wrong" or not ranks.broadcast(
         ranks.leads and bool(real.problem.reference.upcastable)
     ):
-        return narrow
+        return as_written
     try:
         wide = _in_float32(real)
     except _CannotUpcastError:
-        return narrow
+        return as_written
     if wide.judgement.status == "wrong" and ranks.broadcast(ranks.leads and _fn_is_right(real)):
         return wide
-    if narrow.judgement.status == "ok" or wide.problem is not real.problem:
-        return narrow
-    # The widened result has no rounding of its own to excuse it.
+    if as_written.judgement.status == "ok" or wide.problem is not real.problem:
+        return as_written
+    # The upcast result has no rounding of its own to excuse it.
     judgement = judge(wide.outputs, real.answer, _rule(real, "close"), ranks)
-    return replace(narrow, judgement=judgement)
+    return replace(as_written, judgement=judgement)
 
 
 def _fn_is_right(real: Comparison) -> bool:

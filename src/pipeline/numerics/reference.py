@@ -1,4 +1,4 @@
-"""The right answer, computed on one device by rank 0: as it is written, and with its narrow floats widened."""
+"""The right answer, computed on one device by rank 0: as it is written, and with its low-precision floats upcast."""
 
 import hashlib
 from collections.abc import Callable, Mapping
@@ -20,7 +20,7 @@ from pipeline.runtime.inputs import Inputs, identity_of
 
 # The memory of a reference that cannot be compiled, as a multiple of its inputs.
 _EAGER_FACTOR = 3
-# Nudged as far as an 8-bit float rounds, inputs would no longer pose the same problem.
+# Perturbed as far as an 8-bit float rounds, inputs would no longer pose the same problem.
 _LARGEST_STEP = 2.0**-5
 
 

@@ -37,7 +37,7 @@ class ReferenceOutputs:
         low_precision_step: float | None = None,
     ) -> None:
         self.truth, self._runs, self._inputs = truth, runs, inputs
-        self.low_precision_step = low_precision_step  # the epsilon of the coarsest narrow type, if it computes in any
+        self.low_precision_step = low_precision_step  # the epsilon of its coarsest type under 32 bits, if any
         self._noise: dict[str, Noise] = {}
         self._probes: Counter[int] = Counter()  # by the width of the floats that they were for
         self._undisturbed: dict[OneDevice, dict[str, Array]] = {}
@@ -82,7 +82,7 @@ class ReferenceOutputs:
 
     @cached_property
     def sensitivity(self) -> dict[str, Gap]:
-        """How far each output moves when the inputs move by SWAY_UNITS in the last place, or by one narrow unit."""
+        """How far each output moves with inputs SENSITIVITY_UNITS in the last place away, or one in low precision."""
         try:
             arguments = self.arguments(self.truth, perturb_from=16, salt=_PROBES, units=SENSITIVITY_UNITS)
             return tolerance.gaps(self.truth(arguments), self.outputs)
@@ -107,7 +107,7 @@ class ReferenceOutputs:
         return leaves
 
     def _rounding_bits(self, dtype: DType) -> int | None:
-        """The width of the floats whose rounding reaches an output. Narrow ones flip integers too, as in an argmax."""
+        """The width of the floats whose rounding reaches an output. In low precision it flips integers too."""
         if self.low_precision_step:
             return 16
         bits = float_bits(dtype)

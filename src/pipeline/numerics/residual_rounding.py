@@ -1,6 +1,6 @@
 """Rounding that widening cannot take out: of constants, which JAX rounds as it traces, and at bit casts and callbacks.
 
-`x * 0.1` and `x / 10` differ by 0.1% in bfloat16, widened or not. So before a widened result is called wrong, both
+`x * 0.1` and `x / 10` differ by 0.1% in bfloat16, upcast or not. So before an upcast result is called wrong, both
 programs are run with those values moved as far as rounding may have, and the error is held against that movement.
 """
 
@@ -21,7 +21,7 @@ _Moves = dict[str, Gap]
 
 
 def excused(comparison: Comparison, rerun: Callable[[Upcast], list[Output]]) -> Comparison:
-    """`trial` is widened and wrong. `rerun` runs its program under another widening."""
+    """`trial` is upcast and wrong. `rerun` runs its program under another upcast."""
     ranks, ours, answer = comparison.problem.ranks, comparison.upcast, comparison.answer
     assert ours is not None
     upcast = answer.truth.upcast if answer else None

@@ -17,7 +17,7 @@ _EPSILONS = {16: 2, 32: 32, 64: 4096}
 NOISE_FACTOR = 4
 # An element is allowed its leaf's noise only up to this many times its own, so a huge neighbour excuses nothing.
 _OWN_NOISE_FACTOR = 1000
-# In a narrow type, rounding carries no more than this share of the elements beyond this many times their own noise.
+# In low precision, rounding carries no more than this share of the elements beyond this many times their own noise.
 _STRAYS, _CLOSE_NOISE_FACTOR = 0.02, 1.5
 _CHUNK = 1 << 20
 
@@ -40,14 +40,14 @@ class Noise:
 
 @dataclass(frozen=True)
 class Rule:
-    """What an element is allowed. The last three are for results that were computed in a narrow type.
+    """What an element is allowed. The last three are for results that were computed in a low-precision type.
 
-    `coarse` follows a widened check, and is after gross errors only. Without one, what fails `loose` is an error, and
+    `coarse` follows an upcast check, and is after gross errors only. Without one, what fails `loose` is an error, and
     what passes `close` is rounding.
     """
 
     kind: Literal["full", "fixed", "coarse", "loose", "close"] = "full"
-    rtol: float = 0.0  # the user's, or the narrow type's epsilon
+    rtol: float = 0.0  # the user's, or the low-precision type's epsilon
     atol: float = 0.0
 
     def strays(self, elements: int) -> int:
@@ -76,7 +76,7 @@ class Rule:
             return np.asarray(np.maximum(2 * self.rtol * size + floor, 0 if own is None else _CLOSE_NOISE_FACTOR * own))
         part = math.sqrt(self.rtol) if self.kind == "coarse" else 2 * self.rtol
         allowed = np.maximum(part * (size + scale) + floor, NOISE_FACTOR * noise.largest if noise else 0)
-        # Where only the reference overflows, the widened check has shown that the result is the better one.
+        # Where only the reference overflows, the upcast check has shown that the result is the better one.
         return np.where(np.isfinite(expected) | (self.kind == "loose"), allowed, np.inf)
 
 

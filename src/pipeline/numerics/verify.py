@@ -181,7 +181,7 @@ def _typical(expected: Output, extent: Gap) -> float:
 
 
 def _most_allowed(expected: Output, extent: Gap, sensitivity: Gap, answer: _Answer, rule: Rule) -> float | None:
-    """The allowance of a leaf's largest element, once the noise is measured in full. The sway foretells that."""
+    """The allowance of a leaf's largest element, once the noise is measured in full. The sensitivity foretells that."""
     if not float_bits(expected.dtype):
         return None
     largest = np.array(extent.largest).astype(np.abs(np.zeros((), expected.dtype)).dtype)

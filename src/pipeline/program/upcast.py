@@ -44,7 +44,7 @@ def low_precision_types(jaxpr: AnyJaxpr) -> set[DType]:
 
 @dataclass(frozen=True)
 class Perturbation:
-    """One of a few ways to move what is still rounded in a widened program, as far as rounding may have."""
+    """One of a few ways to move what is still rounded in an upcast program, as far as rounding may have."""
 
     number: int
     constants: tuple[Constant, ...]
@@ -122,9 +122,9 @@ class Upcast(Replay):
             for value, dtype in zip(inputs, types, strict=True)
         ]
         results = bind(eqn, operands)
-        narrow = any(_low_precision_among(_atoms(each)) for each in with_inner(eqn))
+        is_low_precision = any(_low_precision_among(_atoms(each)) for each in with_inner(eqn))
         # Floats made from bits, as random numbers are, are the same however the program is split.
-        if not (narrow and eqn.outvars and any(dtype is not None and float_bits(dtype) for dtype in types)):
+        if not (is_low_precision and eqn.outvars and any(dtype is not None and float_bits(dtype) for dtype in types)):
             return list(map(self._up, results))
         self.opaque.add(eqn.primitive.name)
         return [

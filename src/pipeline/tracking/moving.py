@@ -47,16 +47,16 @@ def carry_over(store: Store, old: "Experiment", new_id: str) -> None:
     for name, value in old.tags.items():
         if name != _MOVING_TO:
             call(client.set_experiment_tag, new_id, name, value)
-    twins = {run.data.tags.get(_FORMER_ID): run for run in store.runs(new_id, "")}
+    copies = {run.data.tags.get(_FORMER_ID): run for run in store.runs(new_id, "")}
     runs = list(store.runs(old.experiment_id, ""))
     ours = [run for run in runs if KEY in run.data.tags]
     for run in sorted(ours, key=lambda run: PARENT in run.data.tags):
         former_id, tags = run.info.run_id, dict(run.data.tags)
-        if parent := twins.get(tags.get(PARENT, "")):
+        if parent := copies.get(tags.get(PARENT, "")):
             tags[PARENT] = parent.info.run_id
-        if former_id not in twins:
-            twins[former_id] = call(client.create_run, new_id, run.info.start_time, tags | {_FORMER_ID: former_id})
-        _fill(store, twins[former_id], run)
+        if former_id not in copies:
+            copies[former_id] = call(client.create_run, new_id, run.info.start_time, tags | {_FORMER_ID: former_id})
+        _fill(store, copies[former_id], run)
         call(client.delete_run, former_id)
     if len(ours) == len(runs) and old.experiment_id != database.DEFAULT_EXPERIMENT:
         call(client.delete_experiment, old.experiment_id)

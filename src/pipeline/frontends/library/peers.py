@@ -1,4 +1,4 @@
-"""The processes of a caller's own `jax.distributed` job, as a team."""
+"""The processes of a caller's own `jax.distributed` job, as a process group."""
 
 import contextlib
 import itertools

@@ -46,7 +46,7 @@ class Examination:
             node_count, per_node, seen = 0, 0, [Line("scheduler", "FAIL", str(error))]
         yield from seen
         if not node_count:
-            yield Line("job", "not tried", "mend that first")
+            yield Line("job", "not tried", "fix that first")
             return
         folder, _ = create_sweep("run", self._small_sweep(node_count, per_node))
         try:

@@ -17,7 +17,7 @@ NOTES = "ranks"
 # The first of these that a failure's words hold names the topic and what to try.
 _CAUSES = (
     ("wrote no log", "folder", "Set out= to a folder that the nodes share."),
-    ("cluster.setup failed", "Python", "Mend cluster.setup."),
+    ("cluster.setup failed", "Python", "Fix cluster.setup."),
     ("finds no GPU", "driver", "Set cluster.setup or cluster.python to an environment that suits the driver."),
     ("but JAX finds", "GPUs", "Set cluster.gpus_per_node or cluster.gpu_request."),
     ("cannot reach rank 0", "network", "Set cluster.interface."),
