@@ -1,4 +1,5 @@
 import os
+import signal
 
 # Before JAX or MLflow is imported, here and in every process that the tests start.
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -15,3 +16,8 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[*HealthCheck]
 )
 settings.load_profile("seeded")
+
+
+def pytest_sessionstart():
+    """A shell starts a background job with Ctrl-C ignored, which the commands under test would inherit."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
