@@ -15,6 +15,4 @@ def require(present, advice):
 
 
 def require_gpu_compiler():
-    if os.environ.get("SHARDSWEEP_NO_GPU_COMPILER"):
-        pytest.skip("this JAX has no GPU compiler yet")
     require(importlib.util.find_spec("jax_cuda13_plugin"), 'needs the GPU compiler: pip install -e ".[plan]"')
