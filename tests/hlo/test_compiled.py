@@ -151,7 +151,7 @@ def test_the_collectives_that_only_gpus_have():
     found = collectives_of(compile_local(mesh, local, MATRIX, jax.ShapeDtypeStruct((16,), jnp.int32)), mesh)
     assert [(c["kind"], c["result_bytes"], c["group_size"], c["sent_bytes"]) for c in found] == [
         ("collective-broadcast", 65536, 4, 65536),
-        ("ragged-all-to-all", 65536, 4, None),
+        ("ragged-all-to-all", 65536, 4, 49152),
     ]
 
 

@@ -115,7 +115,7 @@ def test_measured_times_replace_the_model_on_their_own_links():
     [
         ('%k = f32[8] custom-call(%a), custom_call_target="__gpu$xla.gpu.triton"', "__gpu$xla.gpu.triton"),
         ("%k = f32[8] some-later-operation(%a)", "some-later-operation"),
-        ("%k = f32[8] ragged-all-to-all(%a), replica_groups={{0,1}}", "ragged-all-to-all"),
+        ("%k = f32[8] all-shuffle(%a), replica_groups={{0,1}}", "all-shuffle"),
         ("%k = c64[8] fft(%a)", "fft of an unknown form"),
         ("%k = f32[8]{0:S(5)} copy(%a)", "host"),
     ],

@@ -68,6 +68,8 @@ def test_a_whole_record():
             "mesh_axes": ["y"],
             "executions": 1,
             "in_loop": False,
+            "per_iteration": None,
+            "counted": None,
             "alone": True,
             "sent_bytes": 32,
             "source": "model.py:20",
@@ -163,7 +165,7 @@ def test_a_send_to_the_host_is_no_collective():
         ("collective-permute", "source_target_pairs={}", 1, [], 0),
         ("all-reduce", "replica_groups=torus<2,2>", None, None, None),
         ("all-reduce", "channel_id=1", None, None, None),
-        ("ragged-all-to-all", GROUPS, 2, ["y"], None),
+        ("ragged-all-to-all", GROUPS, 2, ["y"], 16),
         ("all-shuffle", GROUPS, 2, ["y"], None),
     ],
 )

@@ -14,7 +14,8 @@ from pipeline.hlo.traffic import message_bytes, sent_bytes
         ("all-to-all", 800, 700),
         ("collective-permute", 800, 800),
         ("collective-broadcast", 800, 800),
-        ("ragged-all-to-all", None, None),
+        ("ragged-all-to-all", 800, 700),
+        ("all-shuffle", None, None),
     ],
 )
 def test_an_800_byte_result_among_8_devices(kind, message, sent):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from pipeline.analysis.phrases import some
 from pipeline.analysis.scaling import GAIN_PER_DOUBLING, families
 from pipeline.analysis.selection import grouped, work_of
 from pipeline.results.records import Predicted, Record, fits
@@ -30,6 +31,12 @@ def predicted_of(record: Record) -> Predicted:
 
 def is_bound(record: Record) -> bool:
     return bool(record["predicted"] and record["predicted"]["lower_bound"])
+
+
+def unmodelled_sentence(point: Record) -> str:
+    missing = point["predicted"]["unmodelled"] if point["predicted"] else []
+    names = dict.fromkeys(part["what"] + (f" at {part['source']}" if part["source"] else "") for part in missing)
+    return f"The time is a lower bound, since it leaves out {some(names, 4)}."
 
 
 def runnable(points: Iterable[Record]) -> list[Record]:

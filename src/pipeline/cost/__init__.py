@@ -2,6 +2,6 @@
 
 from pipeline.cost.links import Group, collective_seconds
 from pipeline.cost.rates import Rates
-from pipeline.cost.schedule import predict
+from pipeline.cost.schedule import iteration_seconds, predict
 
-__all__ = ["Group", "Rates", "collective_seconds", "predict"]
+__all__ = ["Group", "Rates", "collective_seconds", "iteration_seconds", "predict"]

@@ -1,6 +1,7 @@
 """Which model an instruction of the compiled program gets."""
 
 import dataclasses
+import re
 
 from pipeline.cost import passes, products
 from pipeline.cost.fusions import traffic
@@ -43,6 +44,8 @@ def _modelled(
 ) -> KernelWork:
     if _reaches_host(instruction, computation):
         return KernelWork("copy", unmodelled="a copy to or from the host")
+    if re.search(r"python_\w*callback", name):
+        return KernelWork("callback", unmodelled="a callback into Python")
     if name == "fusion":
         return _fusion(program.computations[instruction.callees[0][1]], program, rates)
     inputs = inputs_of(instruction, computation)

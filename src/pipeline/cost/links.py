@@ -30,6 +30,7 @@ class Group(NamedTuple):
 
 def collective_seconds(rates: Rates, kind: str, message_bytes: float, group: Group) -> float:
     """`message_bytes` is as in hlo/traffic.py: for a gather and a reduce-scatter, the full array."""
+    kind = kind.removeprefix("ragged-")
     if group.devices == 1:
         return rates.kernel_launch_s + 2 * message_bytes / rates.memory_bandwidth
     modelled = _modelled(rates, kind, message_bytes, group)

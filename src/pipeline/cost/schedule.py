@@ -11,6 +11,7 @@ from pipeline.cost.links import Group, collective_seconds
 from pipeline.cost.rates import ArithmeticUnit, Rates
 from pipeline.hlo.collectives import Exchange, exchanges
 from pipeline.hlo.executions import repeats
+from pipeline.hlo.loops import open_loops
 from pipeline.hlo.merged import Portions
 from pipeline.hlo.module import HloComputation, HloModule, Instruction, parse_module
 from pipeline.hlo.sources import Sources
@@ -59,6 +60,14 @@ def predict(
         lower_bound=bool(unmodelled),
         unmodelled=[Unmodelled(what=what, source=line) for what, line in unmodelled],
     )
+
+
+def iteration_seconds(program: HloModule, target: Target, gpus_per_node: int) -> dict[Instruction, float]:
+    """For each loop whose length depends on data. Such a loop inside it counts once."""
+    if not (target.predicts and (loops := open_loops(program))):
+        return {}
+    player = _Player(program, Rates.of(target), gpus_per_node)
+    return {loop: sum(player.played(name).time_s for _, name in loop.callees) for loop in loops}
 
 
 def _sums() -> dict[_Key, float]:
@@ -171,14 +180,17 @@ class _Player:
         if instruction.opcode == "conditional":
             branches = sorted((self.played(name) for _, name in instruction.callees), key=lambda tally: tally.time_s)
             step.include(branches[0])
-            if branches[-1].time_s > branches[0].time_s or any(branch.unmodelled for branch in branches):
+            step.unmodelled = [each for branch in branches for each in branch.unmodelled]
+            # XLA itself puts a callback into a branch, which only one device takes.
+            is_callback = all(kind == "callback" for _, kind in branches[-1].lines)
+            if branches[-1].time_s > branches[0].time_s and not is_callback:
                 step.unmodelled.append((instruction, "the slower branch of a conditional"))
             return step
         counts = [(self.played(name), repeats(instruction, role)) for role, name in instruction.callees]
         for callee, count in counts:
             step.include(callee, 1 if count is None else count)
         if any(count is None for _, count in counts):
-            step.unmodelled.append((instruction, "more than one turn of a loop with no count"))
+            step.unmodelled.append((instruction, "more than one iteration of a loop of unknown length"))
         return step
 
     def _collective(self, instruction: Instruction, exchange: Exchange) -> _Tally:

@@ -10,6 +10,7 @@ import jax
 
 from pipeline.analysis.statistics import median_interval
 from pipeline.engine import recompiles, transfers
+from pipeline.engine.counting import with_counted_loops
 from pipeline.engine.measurement import Measurement, Observation, Stage
 from pipeline.engine.tasks import Task
 from pipeline.engine.timing import Stopwatch
@@ -168,6 +169,7 @@ def _place(m: Measurement) -> Measurement:
 def _observe_call(m: Measurement) -> Measurement:
     context, executable, spare = m.task.context, m.executable, _has_room_to_spare(m)
     executable.run(context.input_cache.for_call(executable, spare=spare))
+    m = with_counted_loops(m, lambda: executable.run(context.input_cache.for_call(executable, spare=spare)))
     arguments = context.input_cache.for_call(executable, spare=spare)
     results: list[object] = []
     with recompiles.watched(context.is_user_file) as compiles:

@@ -52,6 +52,21 @@ def seconds_by_operation(events: Sequence[TraceEvent]) -> dict[Operation, float]
     return seconds
 
 
+def runs_by_operation(events: Sequence[TraceEvent]) -> dict[str, int]:
+    """By the instruction's name, on the device with most. Empty if the trace is cut short."""
+    spans = [event for event in events if event["ph"] == "X"]
+    cards = {event["pid"] for event in _named(events, "process_name", "/device:")}
+    counts = collections.Counter(
+        (span["args"]["hlo_op"], span["pid"], span["args"].get("device_ordinal"))
+        for span in spans
+        if "hlo_op" in span.get("args", {}) and (span["pid"] in cards or not cards)
+    )
+    runs: dict[str, int] = {}
+    for (name, *_), count in counts.items() if len(spans) < _MOST_EVENTS else ():
+        runs[name] = max(count, runs.get(name, 0))
+    return runs
+
+
 def _on_cpu(spans: list[TraceEvent]) -> Iterator[tuple[TraceEvent, float]]:
     """Microseconds to book to each operation's span.
 

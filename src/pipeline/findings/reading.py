@@ -7,10 +7,11 @@ from functools import cached_property
 
 import jax
 
-from pipeline.cost import predict
+from pipeline.cost import iteration_seconds, predict
 from pipeline.findings.memory_breakdown import memory_breakdown
 from pipeline.hlo.collectives import collectives_of
 from pipeline.hlo.flow import HloValue
+from pipeline.hlo.loops import read_loops
 from pipeline.hlo.memory import CompiledMemory, compiled_memory
 from pipeline.hlo.module import parse_module
 from pipeline.hlo.peak import temporaries_at_peak
@@ -20,7 +21,7 @@ from pipeline.hlo.signature import ShardedAxes, layout_of, read_arguments
 from pipeline.hlo.sources import Sources
 from pipeline.program.equations import CONSTRAINTS, Equation, Equations
 from pipeline.program.offline import cards_per_node
-from pipeline.results.records import ArrayInfo, Collective, MemoryPart, Predicted, Record
+from pipeline.results.records import ArrayInfo, Collective, Loop, MemoryPart, Predicted, Record
 from pipeline.runtime.context import Context
 from pipeline.runtime.executable import Executable
 
@@ -37,6 +38,7 @@ class Compilation:
     memory: CompiledMemory | None
     text: str | None = None
     collectives: list[Collective] | None = None
+    loops: list[Loop] | None = None
     callback_shapes: list[list[int]] | None = None
     at_peak: list[MemoryPart] | None = None
     predicted: Predicted | None = None
@@ -49,6 +51,7 @@ class Compilation:
             "memory": record["memory"]
             | {"per_device_bytes": total, "temporary_bytes": temporaries, "at_peak": self.at_peak},
             "collectives": self.collectives,
+            "loops": self.loops,
             "callback_shapes": self.callback_shapes,
             "predicted": self.predicted,
         }
@@ -61,7 +64,7 @@ def read_executable(executable: Executable, context: Context) -> "tuple[Compilat
         return _sizes(executable, compiled), None
     reading, target = Reading(executable, compiled, text, context.is_user_file), context.site.target
     predicted = predict(text, target, context.is_user_file, cards_per_node(executable.mesh)) if target else None
-    return replace(reading.compilation(), predicted=predicted), reading
+    return replace(reading.compilation(), loops=reading.loops(context), predicted=predicted), reading
 
 
 def _sizes(executable: Executable, compiled: jax.stages.Compiled) -> Compilation:
@@ -77,7 +80,7 @@ class Reading:
         self.executable, self.compiled, self.text, self.is_user_file = executable, compiled, text, is_user_file
         self._hlo, self.mesh_shape = parse_module(text), dict(executable.mesh.shape)
         self.sources = Sources(self._hlo, is_user_file)
-        found = collectives_of(self._hlo, self.mesh_shape, self.sources)
+        self._found = found = collectives_of(self._hlo, self.mesh_shape, self.sources)
         self.arguments = read_arguments(compiled, self._hlo, self.mesh_shape)
         self.purposes = Purposes(self._hlo, found, self.arguments, self.mesh_shape)
         self.collectives = [(collective, self.purposes.of.get(each)) for each, collective in found.items()]
@@ -116,6 +119,11 @@ class Reading:
             callback_shapes=callback_shapes,
             at_peak=at_peak,
         )
+
+    def loops(self, context: Context) -> list[Loop]:
+        target = context.site.target
+        seconds = iteration_seconds(self._hlo, target, cards_per_node(self.executable.mesh)) if target else {}
+        return read_loops(self._hlo, self._found, self.sources, seconds)
 
     def _explained(self, collective: Collective, purpose: Purpose | None) -> Collective:
         if purpose and purpose.use == "batch" and self._shards_features(purpose.value):

@@ -58,7 +58,7 @@ def collectives_of(
         kind, arrays = _kind(instruction), _result(instruction)
         result_bytes = _total_bytes(arrays)
         group_size, axes = size_and_axes(_devices(instruction), _numbering(instruction))
-        sent, own = sent_bytes(kind, result_bytes, group_size), portions.of(instruction)
+        sent, own = sent_bytes(kind, _filled_bytes(instruction, computation), group_size), portions.of(instruction)
         collectives[instruction] = Collective(
             kind=kind,
             result_bytes=result_bytes,
@@ -67,6 +67,8 @@ def collectives_of(
             mesh_axes=None if axes is None else list(axes),
             executions=executions[computation.name].count,
             in_loop=executions[computation.name].in_loop,
+            per_iteration=executions[computation.name].per_iteration,
+            counted=None,
             alone=len(found) == 1 and _computes_nothing_but(instruction, program),
             sent_bytes=sent,
             **_main_origin(own),
@@ -111,11 +113,21 @@ def exchanges(program: HloModule) -> dict[Instruction, Exchange]:
     """The same collectives by instruction, with the devices that take part."""
     groups_of = functools.cache(lambda devices, numbering: _groups(devices, numbering, program))
     found = {}
-    for _, instruction in _find(program):
+    for computation, instruction in _find(program):
         kind, groups = _kind(instruction), groups_of(_devices(instruction), _numbering(instruction))
-        message = message_bytes(kind, _total_bytes(_result(instruction)), len(groups[0]) if groups else None)
+        message = message_bytes(kind, _filled_bytes(instruction, computation), len(groups[0]) if groups else None)
         found[instruction] = Exchange(kind, message, groups)
     return found
+
+
+def _filled_bytes(collective: Instruction, computation: HloComputation) -> int | None:
+    """Of its result. All devices together cannot receive more rows of a ragged array than they hold."""
+    result = _total_bytes(_result(collective))
+    if _kind(collective) != "ragged-all-to-all" or result is None:
+        return result
+    source = computation.instructions.get(collective.operands[0])
+    held = source and _total_bytes(arrays_in(source.shape))
+    return None if held is None else min(held, result)
 
 
 def _total_bytes(arrays: list[HloArray]) -> int | None:

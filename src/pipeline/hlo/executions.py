@@ -14,6 +14,8 @@ _CALLED_ONCE = {"call", "fusion", "async"}
 class Executions:
     count: int | None  # None where it depends on data, or on a caller that is not understood
     in_loop: bool
+    loop: Instruction | None = None  # the nearest around it whose length depends on data
+    per_iteration: int | None = None  # of that loop
 
 
 def count_executions(program: HloModule) -> dict[str, Executions]:
@@ -31,8 +33,17 @@ def count_executions(program: HloModule) -> dict[str, Executions]:
         counts = [_product(executions[caller].count, repeats(site, role)) for caller, site, role in calls[name]]
         known = [count for count in counts if count is not None]
         in_loop = any(executions[caller].in_loop or site.opcode == "while" for caller, site, _ in calls[name])
-        executions.setdefault(name, Executions(sum(known) if known and known == counts else None, in_loop))
+        count = sum(known) if known and known == counts else None
+        # XLA gives each loop and branch a computation of its own.
+        within = _within(executions[calls[name][0][0]], *calls[name][0][1:]) if len(counts) == 1 else (None, None)
+        executions.setdefault(name, Executions(count, in_loop, *within))
     return executions
+
+
+def _within(caller: Executions, site: Instruction, role: str) -> tuple[Instruction | None, int | None]:
+    if site.opcode == "while" and repeats(site, role) is None:
+        return site, 1
+    return caller.loop, caller.loop and _product(caller.per_iteration, repeats(site, role))
 
 
 def repeats(site: Instruction, role: str) -> int | None:

@@ -8,18 +8,20 @@ n devices, each sends the message times a factor:
     all-gather            the full array: the result     (n-1)/n
     reduce-scatter        the full array: n results      (n-1)/n
     all-to-all            the local buffer               (n-1)/n
+    ragged-all-to-all     the smaller of its two buffers (n-1)/n
     permute, broadcast    the buffer                     1
 
 Over a collective's time, the message gives algorithm bandwidth and the bytes sent give bus bandwidth. It is a model:
-the algorithm that a library picks may send more or less.
+the algorithm that a library picks may send more or less. The sizes of a ragged-all-to-all are data. It is taken to be
+evenly routed and to fill its smaller buffer, as for experts, whose other buffer has room for the worst routing.
 """
 
-_RING_PASSES = {"all-reduce": 2, "all-gather": 1, "reduce-scatter": 1, "all-to-all": 1}
+_RING_PASSES = {"all-reduce": 2, "all-gather": 1, "reduce-scatter": 1, "all-to-all": 1, "ragged-all-to-all": 1}
 _SENT_WHOLE = {"collective-permute", "collective-broadcast", "send", "recv"}
 
 
 def message_bytes(kind: str, result_bytes: int | None, group_size: int | None) -> int | None:
-    """None where it is unknown, as for ragged-all-to-all, whose sizes are data."""
+    """None where it is unknown. For a ragged-all-to-all, give the smaller buffer as its result."""
     if result_bytes is None or (kind not in _RING_PASSES and kind not in _SENT_WHOLE):
         return None
     if kind == "reduce-scatter":

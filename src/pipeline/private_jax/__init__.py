@@ -42,6 +42,30 @@ def absent_cudnn(version: tuple[int, int], compute_capability: str) -> contextli
     )
 
 
+class _WithoutBackend:
+    """A module's lowering context, which keeps no callback."""
+
+    def __init__(self, context: object) -> None:
+        self._context, self.host_callbacks = context, list[object]()
+        self.add_host_callback = self.host_callbacks.append
+
+    def get_backend(self, optional: bool = False) -> None:
+        return None
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._context, name)
+
+
+def absent_callbacks() -> contextlib.AbstractContextManager[None]:
+    """To lower a callback JAX asks for the backend, and hands it the Python function. In this thread, do neither."""
+
+    def emit(original: Callable[..., object], context: Any, *arguments: object, **keywords: object) -> object:
+        module = _WithoutBackend(context.module_context)
+        return original(context.replace(module_context=module), *arguments, **keywords)
+
+    return _standing_in("jax._src.callback", emit_python_callback=emit)
+
+
 def cudnn_calls_renamed(suffix: str) -> contextlib.AbstractContextManager[None]:
     """In this thread. A split call is lowered only while its program compiles."""
     return _standing_in(_CUDNN_ATTENTION, get_custom_call_name=lambda original, *flags: original(*flags) + suffix)

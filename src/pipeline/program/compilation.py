@@ -67,9 +67,4 @@ def _explained_if_absent(mesh: Mesh) -> Iterator[None]:
                 f"It needs NVIDIA's library {library[0].lower()}, and so cannot be compiled without a GPU; "
                 "plan it with target=cpu, or run it."
             ) from None
-        if is_absent(mesh) and "Unknown backend" in str(error):  # JAX asks for one to lower a callback
-            raise PointError(
-                "It calls back into Python, as jax.debug.print does, and so cannot be compiled without a GPU; "
-                "take that out, or plan it with target=cpu."
-            ) from None
         raise

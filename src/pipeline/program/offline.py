@@ -88,6 +88,7 @@ def tracing_for(mesh: jax.sharding.Mesh) -> Iterator[None]:
     with (
         jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
         private_jax.absent_cudnn(_CUDNN, capability),
+        private_jax.absent_callbacks(),
         private_jax.cudnn_calls_renamed(_CUDNN_SUFFIX),
     ):
         yield

@@ -9,7 +9,7 @@ from pipeline.report import marks
 from pipeline.report.colours import Style
 from pipeline.report.shapes import Bar, Bars, Chart, Mark
 from pipeline.results.codes import COLLECTIVE_KINDS
-from pipeline.results.records import Collective, Record
+from pipeline.results.records import Collective, Record, executions_of
 from pipeline.wording import counted, format_bytes, format_seconds
 
 MOST_BARS = 24
@@ -106,7 +106,7 @@ def _label(point: Record, cell: BarCell) -> str:
 
 
 def _sent(collectives: list[Collective], point: Record) -> tuple[Mark, str]:
-    known = sum((collective["sent_bytes"] or 0) * (collective["executions"] or 0) for collective in collectives)
-    if all(c["sent_bytes"] is not None and c["executions"] is not None for c in collectives):
+    known = sum((collective["sent_bytes"] or 0) * (executions_of(collective) or 0) for collective in collectives)
+    if all(c["sent_bytes"] is not None and executions_of(c) is not None for c in collectives):
         return Mark(known, point["status"]), format_bytes(known)
     return Mark(known, point["status"]), f"over {format_bytes(known)}" if known else "unknown"

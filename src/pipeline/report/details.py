@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pipeline.analysis.digest import DistinctFinding
-from pipeline.analysis.phrases import percent, some
+from pipeline.analysis.phrases import percent
+from pipeline.analysis.predictions import unmodelled_sentence
 from pipeline.analysis.selection import by_parameters, contender, global_size, grouped, seconds_of, work_of
-from pipeline.analysis.senders import meaning
+from pipeline.analysis.senders import amount_sent, loop_sentences, meaning
 from pipeline.results.records import LineTime, Record, fits, needed_bytes, sent_bytes
 from pipeline.wording import counted, format_bytes, format_seconds
 
@@ -80,7 +81,7 @@ def _traffic(point: Record) -> Table:
     rows = [
         [
             row["source"] or _NO_LINE,
-            "unknown" if row["sent_bytes"] is None else format_bytes(row["sent_bytes"]),
+            amount_sent(row) or "unknown",
             "-" if row["share"] is None else _share(row["share"]),
             row["kind"],
             ",".join(row["mesh_axes"] or []) or "-",
@@ -91,7 +92,9 @@ def _traffic(point: Record) -> Table:
         for row in point["traffic"] or []
     ]
     headings = ["line", "sent", "share", "kind", "mesh axis", "count", "pattern or finding", "scope"]
-    return Table("traffic", "Traffic by line", headings, rows)
+    return Table(
+        "traffic", "Traffic by line", headings, rows, "" if point["predicted"] else " ".join(loop_sentences(point))
+    )
 
 
 def _memory(point: Record) -> Table:
@@ -117,14 +120,8 @@ def _predicted(point: Record) -> Table:
         hidden = format_seconds(predicted["communication_s"] - predicted["exposed_s"])
         note = f"Of the collectives' time, {hidden} is hidden behind compute."
     if predicted and predicted["lower_bound"]:
-        note = f"{note} {unmodelled_sentence(point)}".strip()
+        note = " ".join([note, unmodelled_sentence(point), *loop_sentences(point)]).strip()
     return _times("predicted", "Predicted time by line", predicted["lines"] if predicted else [], note)
-
-
-def unmodelled_sentence(point: Record) -> str:
-    missing = point["predicted"]["unmodelled"] if point["predicted"] else []
-    names = dict.fromkeys(part["what"] + (f" at {part['source']}" if part["source"] else "") for part in missing)
-    return f"The time is a lower bound, since it leaves out {some(names, 4)}."
 
 
 def _profile(point: Record) -> Table:

@@ -123,6 +123,8 @@ class Collective(CodeOrigin):
     mesh_axes: list[str] | None
     executions: int | None  # per call; None when it depends on data
     in_loop: bool
+    per_iteration: int | None  # executions in one iteration of the nearest loop whose length depends on data
+    counted: int | None  # executions that a run saw in one call, where they depend on data
     alone: bool  # the program computes nothing besides, so its time is this collective's
     sent_bytes: int | None  # modelled, per device and execution
     parts: list[CollectivePart]  # if XLA merged it from several lines; its own origin is then that of most bytes
@@ -141,9 +143,18 @@ class Traffic(TypedDict):
     mesh_axes: list[str] | None
     count: int | None  # executions per call; a merged collective counts at each of its lines
     sent_bytes: int | None  # per device and call
+    iteration_bytes: int | None  # per device and iteration, in a loop whose length depends on data
     share: float | None  # of the bytes that are known
     pattern: str | None
     finding: str | None  # a code
+
+
+class Loop(CodeOrigin):
+    """One whose length depends on data."""
+
+    sent_bytes: int | None  # per device and iteration, without those of such a loop inside it
+    time_s: float | None  # predicted, of an iteration
+    iterations: int | None  # that a run saw in one call, on the device with most
 
 
 class Bandwidth(TypedDict):
@@ -289,6 +300,7 @@ class Record(TypedDict):
     transfers: list[Transfer] | None
     collectives: list[Collective] | None
     traffic: list[Traffic] | None  # most bytes first
+    loops: list[Loop] | None
     bandwidth: Bandwidth | None
     throughput: Throughput | None
     predicted: Predicted | None
@@ -351,7 +363,12 @@ def sent_bytes(record: Record) -> int | None:
         return None
     total = 0
     for collective in record["collectives"]:
-        if collective["sent_bytes"] is None or collective["executions"] is None:
+        if collective["sent_bytes"] is None or (count := executions_of(collective)) is None:
             return None
-        total += collective["sent_bytes"] * collective["executions"]
+        total += collective["sent_bytes"] * count
     return total
+
+
+def executions_of(collective: Collective) -> int | None:
+    """In one call: what the program says, or else what a run saw."""
+    return collective["counted"] if collective["executions"] is None else collective["executions"]

@@ -140,7 +140,11 @@ class Executable:
         ]
 
     def describe_outputs(self, compiled: jax.stages.Compiled) -> list[ArrayInfo]:
-        named = self._named(compiled.out_info)
+        try:
+            named = self._named(compiled.out_info)
+        except AssertionError:  # JAX 0.10 finds no layouts where an absent GPU has an ordered callback
+            pairs = zip(self.program.outputs, jax.tree.leaves(compiled.output_shardings), strict=True)
+            named = [(leaf.path, leaf.type.update(sharding=sharding)) for leaf, sharding in pairs]
         return [meshes.describe(path, leaf.shape, leaf.dtype, leaf.sharding, self.mesh) for path, leaf in named]
 
     def _named(self, result: object) -> list[tuple[str, Any]]:

@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from pipeline.analysis.guards import collective_in_words, refused_collectives
-from pipeline.analysis.senders import meaning
+from pipeline.analysis.predictions import unmodelled_sentence
+from pipeline.analysis.senders import amount_sent, loop_sentences, meaning
 from pipeline.results.codes import COLLECTIVE_KINDS, FINDING_CODES
 from pipeline.results.records import Collective, Finding, Record, Status, fits, needed_bytes, sent_bytes
 from pipeline.wording import counted, format_bytes, format_seconds, mesh_in_words, suggestion
@@ -31,7 +32,7 @@ class Result:
 
     @property
     def sent_bytes(self) -> int | None:
-        """By one device in one call; None if a loop's length depends on the data."""
+        """By one device in one call; None if a loop's length depends on the data, and no run has counted it."""
         return sent_bytes(self.record)
 
     def require(
@@ -60,7 +61,9 @@ class Result:
         return self
 
     def __repr__(self) -> str:
-        traffic = [f"  {line}" for line in self._traffic()]
+        traffic = [f"  {line}" for line in (*self._traffic(), *loop_sentences(self.record))]
+        if (predicted := self.record["predicted"]) and predicted["lower_bound"]:
+            traffic.append(f"  {unmodelled_sentence(self.record)}")
         return "\n".join([self._headline(), *self._reason(), *traffic, *map(_finding_in_words, self.findings)])
 
     def _repr_html_(self) -> str:
@@ -92,7 +95,7 @@ class Result:
     def _traffic(self) -> Iterator[str]:
         rows = self.record["traffic"] or []
         for row in rows[:_LINES_SHOWN]:
-            amount = "an unknown amount" if row["sent_bytes"] is None else format_bytes(row["sent_bytes"])
+            amount = amount_sent(row) or "an unknown amount"
             why = f" ({meaning(row)})" if meaning(row) else ""
             yield f"{row['source'] or 'unknown line'}: {amount} by {row['kind']}{why}"
         if rows[_LINES_SHOWN:]:

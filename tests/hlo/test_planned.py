@@ -1,0 +1,76 @@
+"""What a plan for H100s says of programs whose cost is not all in their shapes."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.experimental import io_callback
+from jax.sharding import PartitionSpec as P
+
+import pipeline
+from support.needs import require_gpu_compiler
+from support.programs import mesh_of
+
+MIB = 2**20
+ROWS = jax.ShapeDtypeStruct((1024, 1024), "float32")
+
+
+def planned(fn, *inputs, **options):
+    require_gpu_compiler()
+    return pipeline.plan(fn, *inputs, **{"devices": 8, "target": "h100", "in_specs": (P("x"),)} | options)
+
+
+def line_of(fn, offset):
+    return f"test_planned.py:{fn.__code__.co_firstlineno + offset}"
+
+
+def halving(x):
+    return lax.while_loop(lambda y: y.max() > 1, lambda y: (y + y.mean(0)) / 4, x)
+
+
+@pytest.mark.parametrize("rows", [(128, 1024), (1024, 128)])
+def test_a_ragged_all_to_all_costs_as_much_as_an_even_one_of_its_smaller_buffer(rows):
+    def ragged(shard):
+        sizes = jnp.full(8, 16)
+        return lax.ragged_all_to_all(shard, jnp.zeros((rows[1], 1024)), sizes, sizes, sizes, sizes, axis_name="x")
+
+    def mapped(fn):
+        return jax.shard_map(fn, in_specs=P("x"), out_specs=P("x"), check_vma=False)
+
+    results = (
+        planned(mapped(ragged), jax.ShapeDtypeStruct((8 * rows[0], 1024), "float32")),
+        planned(mapped(lambda shard: lax.all_to_all(shard, "x", 0, 0, tiled=True)), ROWS),
+    )
+    assert [result.sent_bytes for result in results] == [7 * 16 * 4096] * 2
+    ours, even = (result.record["predicted"] for result in results)
+    assert (ours["communication_s"], ours["lower_bound"]) == (even["communication_s"], False)
+
+
+def test_a_loop_of_unknown_length_has_the_bytes_and_time_of_an_iteration():
+    record = planned(halving, ROWS).record
+    (loop,) = record["loops"]
+    assert (loop["source"], loop["sent_bytes"], loop["iterations"]) == (line_of(halving, 1), 2 * 7 * 4100 // 8, None)
+    assert record["predicted"]["communication_s"] < loop["time_s"] < record["predicted"]["time_s"]
+    assert sum(row["iteration_bytes"] for row in record["traffic"]) == loop["sent_bytes"]
+
+
+@pytest.mark.parametrize("iterations", [0, 9])
+def test_a_run_counts_the_iterations(iterations):
+    mesh = mesh_of(jax.devices()[:4], x=4)
+    result = pipeline.check(halving, np.full((8, 256), 2.0**iterations, "float32"), mesh=mesh, in_specs=(P("x"),))
+    assert [loop["iterations"] for loop in result.record["loops"]] == [iterations]
+    assert result.sent_bytes == 1536 * iterations + 6 * (iterations + 1)  # the condition runs once more
+
+
+def test_callbacks_are_named_at_their_lines():
+    def step(x):
+        jax.debug.print("{}", x.sum())
+        scale = jax.pure_callback(np.sin, jax.ShapeDtypeStruct((), "float32"), x.max())
+        io_callback(print, None, scale, ordered=True)
+        return x * scale
+
+    result = planned(step, ROWS)
+    named = {each["source"] for each in result.record["predicted"]["unmodelled"] if "callback" in each["what"]}
+    assert (result.status, named) == ("planned", {line_of(step, offset) for offset in (1, 2, 3)})
+    assert all(line in repr(result) for line in named)
