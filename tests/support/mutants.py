@@ -1,0 +1,117 @@
+"""A seed's right sharded program and one mutant of it, and what `pipeline.check` says of each.
+
+Whether the mutant changes the function is decided by JAX alone, in float64. It needs 8 devices.
+"""
+
+import math
+import random
+import runpy
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import pipeline
+from support.generated.mutations import Mutation, lines_at_fault, mutations
+from support.generated.networks import network
+from support.generated.stencils import stencil
+from support.generated.text import unmarked
+
+KINDS = ("data", "tensor", "sequence", "expert", "pipeline", "stencil")
+_ROUNDING = 1e-9  # in float64, as a part of a leaf's largest value
+
+
+@dataclass(frozen=True)
+class Sample:
+    seed: int
+    kind: str
+    dtype: str
+    fresh: bool  # zero biases and moments at step 0, or a field at rest
+    mesh: dict[str, int]
+    right: str  # the text of a workload
+    mutation: Mutation
+    changes_function: bool
+    has_reference: bool  # half do, and every mutant that is as wrong on one device, which nothing else can show
+
+    @property
+    def mutant(self):
+        return self.mutation.applied_to(self.right)
+
+    @property
+    def lines(self):
+        """Those that count as the right line."""
+        return lines_at_fault(self.mutant, self.mutation.line)
+
+
+def sample(seed):
+    rng, kind = random.Random(seed), KINDS[seed % len(KINDS)]
+    dtype, fresh = rng.choice(["float32", "bfloat16"]), rng.random() < 0.5
+    marked, mesh = (stencil if kind == "stencil" else network)(rng, kind, dtype, fresh)
+    right, has_reference = unmarked(marked), rng.random() < 0.5
+    truth = in_float64(right)
+    by_kind = {}
+    for mutation in mutations(marked, mesh):
+        by_kind.setdefault(mutation.kind, []).append(mutation)
+    while True:
+        left = rng.choice([group for group in by_kind.values() if group])
+        mutation = left.pop(rng.randrange(len(left)))
+        try:
+            results = in_float64(mutation.applied_to(right))
+        except (TypeError, ValueError, NameError, NotImplementedError):  # JAX itself refuses it
+            continue
+        changes = not agree(results, truth)
+        if changes and not has_reference:
+            has_reference = _is_the_same_on_one_device(mutation.applied_to(right), results)
+        return Sample(seed, kind, dtype, fresh, mesh, right, mutation, changes, has_reference)
+
+
+def in_float64(text, name="fn", *, one_device=False):
+    """The leaves of its results, on trained states of several sizes."""
+    text = text.replace("jnp.bfloat16", "jnp.float64").replace("jnp.float32", "jnp.float64")
+    if one_device:
+        text = text.replace("\nCOMPUTE,", "\nMESH = dict.fromkeys(MESH, 1)\nCOMPUTE,")
+    with jax.enable_x64():
+        exec(text, workload := {})
+        sizes = [*workload["MESH"].values()]
+        mesh = jax.sharding.Mesh(np.reshape(jax.devices()[: math.prod(sizes)], sizes), tuple(workload["MESH"]))
+        run, leaves = jax.jit(workload[name], compiler_options={"xla_backend_optimization_level": 0}), []
+        for seed, scale in enumerate((1.0, 0.3, 3.0)):
+            inputs = workload["make_inputs"](None, seed, fresh=False)
+            inputs = jax.tree.map(lambda x, scale=scale: x * scale if x.dtype.kind == "f" else x, inputs)
+            with jax.set_mesh(mesh):
+                leaves += map(np.asarray, jax.tree.leaves(run(*inputs)))
+    return leaves
+
+
+def agree(ours, theirs):
+    def close(one, other):
+        size = np.abs(other[np.isfinite(other)]).max(initial=1e-3)
+        return one.shape == other.shape and np.allclose(one, other, 0, _ROUNDING * size, equal_nan=True)
+
+    return all(map(close, ours, theirs))
+
+
+def checked(text, path: Path, *, has_reference):
+    """The record that `pipeline.check` gives, with default settings."""
+    path.write_text(text)
+    workload = runpy.run_path(str(path))
+    return pipeline.check(
+        workload["fn"],
+        *workload["make_inputs"](None),
+        mesh=workload["MESH"],
+        in_specs=workload["IN_SPECS"],
+        reference=workload["reference"] if has_reference else None,
+    ).record
+
+
+def line_named(record):
+    sources = [finding["source"] for finding in record["findings"] if finding["code"] == "wrong_result"]
+    return int(sources[0].rpartition(":")[2]) if sources and sources[0] else None
+
+
+def _is_the_same_on_one_device(text, results):
+    try:
+        return agree(results, in_float64(text, one_device=True))
+    except (TypeError, ValueError):  # it does not run there
+        return True
