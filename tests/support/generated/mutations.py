@@ -1,4 +1,4 @@
-"""The ways to change one line of a program: a collective dropped, doubled, swapped or put on another axis, or a mark."""
+"""The ways to change one line of a program: in a collective, or at a mark."""
 
 import ast
 from dataclasses import dataclass
