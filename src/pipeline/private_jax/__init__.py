@@ -6,6 +6,7 @@ import functools
 import importlib
 import threading
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import jax
@@ -21,6 +22,10 @@ _stand_ins: contextvars.ContextVar[dict[str, Callable[..., object]]] = contextva
 _INTERCEPTING = threading.Lock()
 _CUDNN_ATTENTION = "jax._src.cudnn.fused_attention_stablehlo"
 _BACKWARD_SCOPE = jax.make_user_context(None)  # a part of the key of JAX's caches, which hold traces made without it
+
+# The wrappers here come into a process as it needs them, so rank 0 has more than the others. Their frames must not
+# enter a program: on JAX 0.12.1, CPU processes wait for each other for ever if their programs differ in a source line.
+source_info_util.register_exclusion(str(Path(__file__).parent))
 
 
 def bind_cpu_collectives_to(address: str) -> None:
