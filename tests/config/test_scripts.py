@@ -11,7 +11,7 @@ from pipeline.results.commands import PythonCommand, parse_command
 from pipeline.results.folder import SweepFolder
 from pipeline.results.points import Script
 from pipeline.sweep.creation import create_sweep
-from support.command import pipeline, write
+from support.command import write
 
 TEXT = ["a b", "it's", '"', "$HOME", "${other}", "${", "\\${x}", "{a,b}", "--help", "", "--", "True", "1e3", "010"]
 TEXT += ["null", "~", "???", "x=1", "#", "a\nb", " é\xa0 ", "--cfg", "[1,2]", "range(1,3)"]
@@ -127,9 +127,3 @@ def test_a_sweep_file_holds_scripts_beside_workloads(points, python, tmp_path):
 )
 def test_a_mistake_is_one_sentence(refusal, line, word):
     assert word in refusal(line)
-
-
-@pytest.mark.parametrize("verb", ["plan", "search"])
-def test_a_plan_refuses_a_script_and_makes_no_folder(verb, tmp_path):
-    ran = pipeline(verb, "--", "python", "train.py", cwd=tmp_path)
-    assert (ran.status, ran.stderr.count("\n"), (tmp_path / "outputs").exists()) == (2, 1, False), ran

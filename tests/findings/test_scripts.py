@@ -80,7 +80,7 @@ def test_general_advice_names_a_workloads_settings_only_to_a_workload(is_script)
     record |= {
         "collectives": [make_collective(**gather, use="output")],
         "not_finite": not_finite,
-        "step": {"name": "step", "source": "loss.py:20", "call": 3, "others": []} if is_script else None,
+        "step": {"name": "step", "source": "loss.py:20", "call": 3, "others": [], "note": None} if is_script else None,
     }
     findings = diagnose(record, lambda _: None)["findings"]
     naming = {finding["code"]: bool(SETTINGS.search(finding["message"])) for finding in findings}

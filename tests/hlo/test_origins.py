@@ -230,7 +230,7 @@ def test_whose_lines_count(file, source, counts, tmp_path):
 
 def copied(folder, *places):
     collectives = [make_collective(source=ownership.place(str(file), number)) for file, number in places]
-    step = {"name": "step", "source": None, "call": 1, "others": []}
+    step = {"name": "step", "source": None, "call": 1, "others": [], "note": None}
     copies.copy_named_files(make_record(collectives=collectives, step=step), folder)
 
 

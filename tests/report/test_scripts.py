@@ -9,7 +9,13 @@ from pipeline.report.page import write_report
 from pipeline.results.points import SCRIPT_STAGE
 from support.records import make_record, make_results, working
 
-STEP = {"name": "update", "source": "train.py:40", "call": 3, "others": [{"name": "score", "source": None, "calls": 2}]}
+STEP = {
+    "name": "update",
+    "source": "train.py:40",
+    "call": 3,
+    "others": [{"name": "score", "source": None, "calls": 2}],
+    "note": None,
+}
 
 
 def of_a_script(make=make_record, **fields):

@@ -136,7 +136,7 @@ def test_a_point_has_its_further_axes_its_tables_and_its_trace(uri, log, tmp_pat
 
 
 def test_a_scripts_point_has_its_step_and_no_size(tmp_path):
-    step = {"name": "train_step", "source": "train.py:12", "call": 3, "others": []}
+    step = {"name": "train_step", "source": "train.py:12", "call": 3, "others": [], "note": None}
     results = write_sweep(tmp_path, [make_record(strategy="script")])
     results["points"][0] |= {"size": None, "step": step, "check": None}
     (run,) = point_runs(results, tmp_path)

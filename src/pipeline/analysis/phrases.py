@@ -93,6 +93,7 @@ def step_sentence(record: Record) -> str | None:
         return f"{name} ({', '.join(filter(None, remarks))})" if any(remarks) else name
 
     sentence = f"The step is {named(step['name'], step['source'])}, with the arguments of its call {step['call']}."
+    sentence += f" {step['note']}" if step["note"] else ""
     others = [named(other["name"], other["source"], counted(other["calls"], "call")) for other in step["others"]]
     return f"{sentence} Also on several devices: {some(others, 8)}; step=NAME chooses one." if others else sentence
 

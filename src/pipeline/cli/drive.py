@@ -26,10 +26,7 @@ def begin(folder: SweepFolder, notes: list[str], publisher: Publisher) -> int:
         under = " under SLURM" if supervisor.on_slurm else ""
         say(f"Running {points} in {batches} on {devices}{under}, in {shown(folder.path)}", "bold")
     if any(point.script for point in manifest.points):
-        say(
-            "Your script really runs, up to its step, for each point: what it writes or sends until then, it does. "
-            "If its step holds a shard_map, it then runs again, for one device."
-        )
+        say(about_scripts(planning=manifest.planning))
     for note in notes + [
         f"{w.name} has no IN_SPECS: {w.default_specs}." for w in manifest.workloads.values() if w.default_specs
     ]:
@@ -124,3 +121,10 @@ def _show_jobs_of_a_run(folder: SweepFolder) -> None:
         options = sbatch_options(batch, folder.manifest.config.cluster)
         flags = [f"--{name}" if value is True else f"--{name}={value}" for name, value in options.items()]
         say(f"{batch.name} ({counted(len(batch.points), 'point')}): sbatch {shlex.join(flags)}", indent=2)
+
+
+def about_scripts(*, planning: bool) -> str:
+    start = "Your script really runs, up to its step, for each point: what it writes or sends until then, it does."
+    if planning:
+        return f"{start} Its large arrays are stand-ins, which take no memory and hold no values."
+    return f"{start} If its step holds a shard_map, it then runs again, for one device."

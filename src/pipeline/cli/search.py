@@ -6,6 +6,7 @@ import signal
 import time
 
 from pipeline.cli import finish
+from pipeline.cli.drive import about_scripts
 from pipeline.cli.terminal import say, shown
 from pipeline.config.compose import Composed
 from pipeline.errors import UsageError
@@ -24,6 +25,8 @@ def begin(composed: Composed, started: float) -> int:
     say(f"Searching layouts for {config.target.name}, in {shown(folder.path)}", "bold")
     for note in notes:
         say(note)
+    if any(cell.point.script for cell in cells):
+        say(about_scripts(planning=True))
     interrupted = False
     try:
         for done, cell in enumerate(cells):
@@ -52,7 +55,7 @@ def _place(cell: Cell) -> str:
 def _say_how_to_run(records: list[Record], folder: SweepFolder) -> None:
     by_file: dict[str, list[Record]] = {}
     for record in records:
-        if (layout := record["layout"]) and layout["file"]:
+        if (layout := record["layout"]) and layout["file"] and not record["step"]:
             by_file.setdefault(layout["file"], []).append(record)
     for name, (first, *rest) in by_file.items():
         words = [f"workload={shown(folder.path / name)}", f"devices={first['devices']}", f"size={first['size']}"]

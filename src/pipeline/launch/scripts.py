@@ -20,13 +20,18 @@ _MARK = "SHARDSWEEP_RANK"  # a child inherits it, also one that leaves the proce
 _PROBE_S = 30
 
 
-def refuse_unfit_interpreters(points: Iterable[Point], env: Mapping[str, str]) -> None:
+def refuse_unfit_interpreters(points: Iterable[Point], env: Mapping[str, str], *, compiles_for_gpu: bool) -> None:
     """One that cannot be started here may still work on a cluster's nodes, which then tell."""
     commands = {(p.script.parsed.interpreter, *p.script.parsed.options) for p in points if p.script}
     for command in sorted(commands):
         with contextlib.suppress(OSError, subprocess.TimeoutExpired):
             probe = subprocess.run(
-                [*command, _BOOT], env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_PROBE_S
+                [*command, _BOOT, *["gpu"] * compiles_for_gpu],
+                env=env,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                timeout=_PROBE_S,
             )
             if probe.returncode == _UNFIT_EXIT:
                 raise UsageError(probe.stderr.strip().splitlines()[-1])
@@ -45,7 +50,7 @@ def start(assignment: Assignment, env: Mapping[str, str], lifeline: int) -> subp
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            pass_fds=[file.fileno(), lifeline],
+            pass_fds=[file.fileno(), lifeline, *([assignment.search.channel] if assignment.search else [])],
             start_new_session=True,  # with no terminal, from which it could ask for a password
         )
 

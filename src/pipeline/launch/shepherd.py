@@ -112,8 +112,9 @@ class _Shepherd:
     def _start_worker(self, launch: Launch, lifeline: int) -> subprocess.Popen[bytes] | warm.Fork:
         if point := self._script_point(launch.point_ids()):
             settings = self._folder.manifest.rank_settings(self._job.job_id, self._rank, self._job.local_rank)
-            address = own_address(point.nodes, self._cluster.interface)
-            assignment = Assignment(point, settings, address, launch, self._folder.writer)
+            address = own_address(self._batch.nodes, self._cluster.interface)
+            plan = self._folder.manifest.plan_settings if self._folder.manifest.planning else None
+            assignment = Assignment(point, settings, address, launch, self._folder.writer, plan)
             return scripts.start(assignment, self._worker_environment(), lifeline)
         words = [self._folder.path, launch.path, self._job.job_id, self._rank, self._job.local_rank, lifeline]
         arguments, env = ["pipeline.worker", *map(str, words)], self._worker_environment()

@@ -21,12 +21,18 @@ In your own program: step = LAYOUTS["found_1"].apply(fn)
 
 from pipeline.layouts import Layout, with_layouts
 '''
+_HEAD_OF_A_SCRIPT = '''\
+"""Layouts that `search` found for a script's step, best first: step = LAYOUTS["found_1"].apply(fn)"""
+
+from pipeline.layouts import Layout
+'''
 
 
 def layouts_text(best: Sequence[Found], point: Point, info: WorkloadInfo, target: str, secrets: Secrets) -> str:
     path = Path(info.path)
-    place = f"For {counted(point.devices, f'{target} device')} at size {point.size}."
-    lines = [_HEAD, *_comment(f"{place} A dimension is INPUT:AXIS, and stands for all that must be split like it.", 0)]
+    place = f"For {counted(point.devices, f'{target} device')}{f' at size {point.size}' if point.size else ''}."
+    head = _HEAD_OF_A_SCRIPT if info.is_script else _HEAD
+    lines = [head, *_comment(f"{place} A dimension is INPUT:AXIS, and stands for all that must be split like it.", 0)]
     lines.append("LAYOUTS = {")
     for rank, found in enumerate(best, 1):
         time = f"{format_seconds(found.seconds)} predicted, " if found.record["predicted"] else ""
@@ -34,6 +40,8 @@ def layouts_text(best: Sequence[Found], point: Point, info: WorkloadInfo, target
         lines.append(f'    "found_{rank}": Layout(')
         lines += [f"        {name}={_literal(value)}," for name, value in vars(found.layout).items() if value]
         lines.append("    ),")
+    if info.is_script:
+        return "\n".join([*lines, "}", ""])
     lines += ["}", "", f"MESH = {_literal(info.mesh)}", *(["X64 = True"] if info.x64 else [])]
     arguments = [_literal(path.stem if path.parent == resources.JOBS else str(path)), "LAYOUTS"]
     if point.arguments:

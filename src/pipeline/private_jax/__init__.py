@@ -33,20 +33,6 @@ def bind_cpu_collectives_to(address: str) -> None:
     _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname=address)
 
 
-def absent_cudnn(version: tuple[int, int], compute_capability: str) -> contextlib.AbstractContextManager[None]:
-    """JAX's cuDNN attention asks the library and the first card what they are. In this thread, answer for them."""
-
-    def numbers(capability: str) -> tuple[int, ...]:
-        return tuple(map(int, capability.split(".")))
-
-    return _standing_in(
-        _CUDNN_ATTENTION,
-        check_cudnn_version=lambda _: 10_000 * version[0] + 100 * version[1],
-        check_compute_capability=lambda _, least: numbers(compute_capability) >= numbers(least),
-        is_cuda_compute_capability_equal=lambda _, other: numbers(compute_capability) == numbers(other),
-    )
-
-
 class _WithoutBackend:
     """A module's lowering context, which keeps no callback."""
 

@@ -13,6 +13,7 @@ import jax
 from jax.experimental import topologies
 
 from pipeline import private_jax
+from pipeline.private_jax.platforms import Gpu, posing_as
 from pipeline.targets import Target, installed_cuda_version, require_compiler
 
 # Newer XLA loads cuDNN to compile a call of it. Under a name that it does not know, it leaves the call as it is.
@@ -31,6 +32,7 @@ COMPILER_OPTIONS: dict[str, Any] = {
 }
 _CUDNN = (9, 10)
 _MOST_KERNEL_BYTES = 2**24  # XLA reads and writes the whole file in each compile
+_gpus: dict[str, Gpu] = {}  # by the name of a target that has devices
 _kernels: contextvars.ContextVar[Path] = contextvars.ContextVar("kernels")
 
 
@@ -62,12 +64,24 @@ def target_devices(target: Target, count: int, gpus_per_node: int | None = None)
     if count < 1:
         raise ValueError(f"cannot compile for {count} devices")
     require_compiler(target)
+    _gpus[target.name] = gpu_of(target)
     per_node = min(count, gpus_per_node or target.gpus_per_node)
     nodes = -(-count // per_node)
     topology = topologies.get_topology_desc(
         target.name, "cuda", target_config=_target_config(target), topology=f"1x{nodes}x{per_node}"
     )
     return list(topology.devices[:count])
+
+
+def gpu_of(target: Target) -> Gpu:
+    """What code that asks is told."""
+    counts = target.core_count, target.limit_bytes, target.gpus_per_node
+    return Gpu(f"NVIDIA {target.name.upper()}", str(target.compute_capability), _CUDNN, *(n or 0 for n in counts))
+
+
+def posing_for(target: Target | None) -> contextlib.AbstractContextManager[None]:
+    """Around the user's code where it may run outside `tracing_for`."""
+    return posing_as(gpu_of(target)) if target and target.platform == "gpu" else contextlib.nullcontext()
 
 
 def is_absent(mesh: jax.sharding.Mesh) -> bool:
@@ -84,10 +98,9 @@ def cards_per_node(mesh: jax.sharding.Mesh) -> int:
 @contextlib.contextmanager
 def tracing_for(mesh: jax.sharding.Mesh) -> Iterator[None]:
     """What `jax.set_mesh` is to devices that are present."""
-    capability = mesh.devices.flat[0].compute_capability
     with (
         jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
-        private_jax.absent_cudnn(_CUDNN, capability),
+        posing_as(_gpus[mesh.devices.flat[0].device_kind]),
         private_jax.absent_callbacks(),
         private_jax.cudnn_calls_renamed(_CUDNN_SUFFIX),
     ):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pipeline.results.launches import Launch
 from pipeline.results.points import Point
+from pipeline.results.searches import SearchOrder
 from pipeline.results.writer import RecordWriter
 
 
@@ -20,6 +21,13 @@ class RankSettings:
 
 
 @dataclass(frozen=True)
+class PlanSettings:
+    target: dict[str, object]  # its keys
+    device_memory: int | None
+    on_slurm: bool  # so that a point's nodes are the cluster's, and not the target's
+
+
+@dataclass(frozen=True)
 class Assignment:
     """One point of a script. It holds secrets, and so travels through a file that has no name."""
 
@@ -28,6 +36,8 @@ class Assignment:
     address: str  # this rank's, for the others
     launch: Launch
     writer: RecordWriter
+    plan: PlanSettings | None = None
+    search: SearchOrder | None = None
 
     @property
     def folder(self) -> Path:

@@ -12,7 +12,7 @@ from pipeline.config import schema
 from pipeline.config.sections import Cluster, Config
 from pipeline.errors import UsageError
 from pipeline.privacy import Secrets, public_config, public_sweep
-from pipeline.results.assignment import RankSettings
+from pipeline.results.assignment import PlanSettings, RankSettings
 from pipeline.results.axes import Axes
 from pipeline.results.copies import quoted_line
 from pipeline.results.files import keep_private, names_in, read_json, write_atomically, write_json
@@ -53,6 +53,11 @@ class Manifest:
         return RankSettings(
             job, rank, local_rank, self.platform, config.device_memory, config.cluster.startup_timeout_s, config.profile
         )
+
+    @property
+    def plan_settings(self) -> PlanSettings:
+        config = self.config
+        return PlanSettings(dataclasses.asdict(config.target), config.device_memory, config.cluster.kind == "slurm")
 
     @cached_property
     def config(self) -> Config:

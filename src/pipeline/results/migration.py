@@ -21,6 +21,7 @@ ADDED: dict[str, dict[str, object]] = {
         **dict.fromkeys(("profile", "trace", "layout", "recompiles", "callback_shapes", "remedies", "step")),
         "loops": None,
     },
+    "step": {"note": None},
     "memory": {"at_peak": None},
     "memory.at_peak": _ORIGIN,
     "traffic": {"scope": None, "iteration_bytes": None},

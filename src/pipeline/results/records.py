@@ -269,6 +269,7 @@ class StepInfo(TypedDict):
     source: str | None  # where its function is defined
     call: int  # whose arguments were the inputs, counted from 1
     others: list[OtherProgram]  # that ran on several devices, most work first
+    note: str | None  # what the stand-ins of a plan may have changed
 
 
 class Record(TypedDict):

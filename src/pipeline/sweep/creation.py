@@ -71,7 +71,7 @@ def _create_sweep(verb: Verb, composed: Composed) -> tuple[SweepFolder, list[str
         environment |= named_cluster() if cluster.kind == "slurm" else {}
         swept = {point.env.get("XLA_FLAGS", "") for point in points}
         refuse_bad_flags([own_flags, *grid.flag_sets(config.grids).values(), *swept], cluster)
-        refuse_unfit_interpreters(points, os.environ | cluster.env)
+        refuse_unfit_interpreters(points, os.environ | cluster.env, compiles_for_gpu=config.target.platform == "gpu")
         sweep = SweepInfo(
             id=sweep_id,
             name=composed.name,
@@ -153,17 +153,20 @@ def _refuse_impossible_devices(verb: Verb, config: Config, machines: grid.Machin
             f"devices={counts[-1]} is above the limit of {_MOST_VIRTUAL_DEVICES:,} virtual CPU devices; "
             "`plan target=h100` compiles for more."
         )
+    if (
+        most := max((n for each in config.grids if each.script for n in each.devices), default=0)
+    ) > _MOST_VIRTUAL_DEVICES and verb == "plan":
+        raise UsageError(f"devices={most} is above the {_MOST_VIRTUAL_DEVICES:,} on which a script can be planned.")
     for devices in counts:
         machines.nodes(devices)
 
 
 def _refuse_what_has_no_effect(verb: Verb, config: Config) -> None:
-    if verb != "run" and any(each.script for each in config.grids):
-        raise UsageError("`plan` and `search` do not take a script yet; leave out the verb to run and check it.")
     if verb != "run" and config.profile:
         raise UsageError(f"profile=true measures calls, and `{verb}` makes none; a GPU plan predicts each line's time.")
     if verb == "plan":
-        require_compiler(config.target)
+        if any(not each.script for each in config.grids):  # a script is compiled by its own Python
+            require_compiler(config.target)
     elif config.target.name != "cpu":
         raise UsageError(
             f"target={config.target.name} is for the verb `plan`; to run on the devices at hand, give target=cpu."

@@ -4,19 +4,26 @@ import contextlib
 import itertools
 import json
 import os
+import pickle
 import re
 import subprocess
 import sys
+import tempfile
+import threading
 import time
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from pipeline.errors import UsageError
-from pipeline.results.files import keep_private, write_json
+from pipeline.launch import scripts
+from pipeline.results.addresses import own_address
+from pipeline.results.assignment import Assignment
+from pipeline.results.files import keep_private
 from pipeline.results.folder import Manifest, SweepFolder
-from pipeline.results.launches import tail
-from pipeline.results.points import Point
-from pipeline.results.searches import LAYOUTS, Request, found_point
+from pipeline.results.launches import Launch, tail
+from pipeline.results.points import SCRIPT_STRATEGY, Point
+from pipeline.results.searches import LAYOUTS, SearchOrder, found_point
 
 _NO_LAYOUTS = ("single", "explicit", "pmap", "pmap_unplaced")  # strategies that say nothing more than the others
 _ATTEMPTS = 3
@@ -53,18 +60,19 @@ def cells_of(folder: SweepFolder) -> list[Cell]:
 
 def search_cell(folder: SweepFolder, cell: Cell, deadline: float | None, tell: Callable[[str], None]) -> None:
     """A crash of the compiler costs only the layouts that it was busy with."""
-    own = [point.id for point in cell.own if not point.skipped]
-    request = Request(point=asdict(cell.point), own=own, file=cell.file, deadline=deadline, avoid=[])
+    manifest, own = folder.manifest, [point for point in cell.own if not point.skipped]
+    workload, keep = manifest.workloads[cell.point.workload], manifest.config.search.keep
+    order = SearchOrder(cell.point, workload, own, cell.file, keep, deadline, avoid=[])
     for _ in range(_ATTEMPTS):
-        status, busy_with = _work(folder, cell, request, tell)
+        status, busy_with = _work(folder, order, tell)
         if status >= 0 or (deadline is not None and time.time() > deadline):
             break
         tell(f"The compiler crashed with signal {-status}; searching again without what it was busy with.")
-        request["avoid"] += busy_with
-        request["own"] = []  # those that are left stay pending, and `resume` tells which of them is to blame
+        # Own points that are left stay pending, and `resume` tells which of them is to blame.
+        order = replace(order, own=[], avoid=[*order.avoid, *busy_with])
     first = found_point(cell.point, 1)
     if status and folder.read_record(first.id) is None:
-        log = folder.jobs / "search" / f"{cell.point.id}.log"
+        log = _log(folder, cell.point)
         reason = f"The search ended with status {status}{''.join(f': {line.strip()[:200]}' for line in tail(log, 1))}"
         record = first.record("failed", folder.manifest.platform, f"{reason.rstrip('.')}.")
         record["failure"] = {
@@ -86,39 +94,75 @@ def settle(folder: SweepFolder, cells: list[Cell]) -> None:
         folder.replace_points(points)
 
 
-def _work(folder: SweepFolder, cell: Cell, request: Request, tell: Callable[[str], None]) -> tuple[int, list[str]]:
-    path = folder.jobs / "search" / f"{cell.point.id}.json"
-    write_json(path, request, durable=False, mode=0o600)
+def _work(folder: SweepFolder, order: SearchOrder, tell: Callable[[str], None]) -> tuple[int, list[str]]:
+    _log(folder, order.point).parent.mkdir(parents=True, exist_ok=True)
     reading, writing = os.pipe()
     busy_with = []
-    with path.with_suffix(".log").open("a") as log, os.fdopen(reading) as channel:
+    with os.fdopen(reading) as channel, contextlib.ExitStack() as stack:
+        stack.callback(keep_private, _log(folder, order.point).parent)
         try:
-            worker = subprocess.Popen(
-                [sys.executable, "-m", "pipeline.worker.search", str(folder.path), str(path), str(writing)],
-                env=_environment(folder.manifest, cell.point),
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=[writing],
-                start_new_session=True,  # or Ctrl-C would reach the assembler that it runs, and fail a layout
-            )
+            start = _script_worker if order.point.script else _workload_worker
+            worker = stack.enter_context(start(folder, replace(order, channel=writing)))
         finally:
             os.close(writing)
+        for kind, content in map(json.loads, channel):
+            if kind == "news":
+                tell(content)
+            else:
+                busy_with = content
+        return worker.wait(), busy_with
+
+
+@contextlib.contextmanager
+def _workload_worker(folder: SweepFolder, order: SearchOrder) -> Iterator[subprocess.Popen[bytes]]:
+    with tempfile.TemporaryFile() as file, _log(folder, order.point).open("a") as log:
+        pickle.dump(order, file)
+        file.seek(0)
+        worker = subprocess.Popen(
+            [sys.executable, "-m", "pipeline.worker.search", str(folder.path), str(file.fileno())],
+            env=_environment(folder.manifest, order.point),
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            pass_fds=[file.fileno(), order.channel],
+            start_new_session=True,  # or Ctrl-C would reach the assembler that it runs, and fail a layout
+        )
+    try:
+        yield worker
+    finally:
         try:
-            for kind, content in map(json.loads, channel):
-                if kind == "news":
-                    tell(content)
-                else:
-                    busy_with = content
-            return worker.wait(), busy_with
+            worker.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                worker.wait(_PATIENCE_S)
         finally:
-            try:
-                worker.terminate()
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    worker.wait(_PATIENCE_S)
-            finally:
-                worker.kill()
-                keep_private(path.parent)
+            worker.kill()
+
+
+@contextlib.contextmanager
+def _script_worker(folder: SweepFolder, order: SearchOrder) -> Iterator[subprocess.Popen[bytes]]:
+    """It is killed with no warning, which the script's own handlers would get. It has saved what it found."""
+    manifest, launch = folder.manifest, _launch(folder, order.point)
+    point, settings = replace(order.point, strategy=SCRIPT_STRATEGY), manifest.rank_settings("search", 0, 0)
+    assignment = Assignment(point, settings, own_address(1, None), launch, folder.writer, manifest.plan_settings, order)
+    lifeline, held = os.pipe()
+    worker = scripts.start(assignment, _environment(manifest, point), lifeline)
+    os.close(lifeline)
+    # A process that the script has forked holds the channel open, so it must not outlive the script.
+    threading.Thread(target=lambda: (worker.wait(), scripts.end_children(launch, 0)), daemon=True).start()
+    try:
+        yield worker
+    finally:
+        worker.kill()
+        scripts.end_children(launch, 0)
+        os.close(held)
+
+
+def _launch(folder: SweepFolder, cell: Point) -> Launch:
+    return Launch(folder.jobs / "search" / cell.id)
+
+
+def _log(folder: SweepFolder, cell: Point) -> Path:
+    return _launch(folder, cell).script_log(0) if cell.script else folder.jobs / "search" / f"{cell.id}.log"
 
 
 def _environment(manifest: Manifest, point: Point) -> dict[str, str]:

@@ -4,7 +4,9 @@ import contextlib
 import importlib.util
 import os
 import re
+import shlex
 import shutil
+import sys
 from importlib import metadata
 from pathlib import Path
 
@@ -25,15 +27,34 @@ def require_compiler(target: Target) -> None:
         _require_one_version(f"jax-cuda{installed_cuda_version()}-plugin")
 
 
+def command_to_install() -> str | None:
+    """What gives this Python the compiler for the JAX that it has, and changes nothing else. None if it has that."""
+    installed = installed_cuda_version()
+    cuda, packages = installed or 13, []
+    if not installed or _other_versions(f"jax-cuda{cuda}-plugin"):
+        packages += [f"jax-cuda{cuda}-{part}=={metadata.version('jaxlib')}" for part in ("plugin", "pjrt")]
+    if not _has_assembler():
+        packages.append("nvidia-cuda-nvcc" if cuda == 13 else "nvidia-cuda-nvcc-cu12")
+    with_pip, with_uv = [sys.executable, "-m", "pip", "install"], ["uv", "pip", "install", "--python", sys.executable]
+    return shlex.join([*(with_pip if importlib.util.find_spec("pip") else with_uv), *packages]) if packages else None
+
+
 def _require_one_version(plugin: str) -> None:
-    """Nothing makes pip keep them equal, and JAX ignores a plugin of another version."""
+    if versions := _other_versions(plugin):
+        ours, theirs = versions
+        raise UsageError(
+            f"the GPU compiler, {plugin} {theirs}, does not work with jaxlib {ours}: "
+            f"run pip install {plugin}=={ours}, or pip install jax=={theirs}."
+        )
+
+
+def _other_versions(plugin: str) -> tuple[str, str] | None:
+    """jaxlib's and the plugin's. Nothing makes pip keep them equal, and JAX ignores a plugin of another version."""
     with contextlib.suppress(metadata.PackageNotFoundError):  # built from source
-        ours, theirs = metadata.version("jaxlib"), metadata.version(plugin)
-        if len({re.sub(r"\.?[^\d.].*", "", version) for version in (ours, theirs)}) > 1:  # but for .dev or +local
-            raise UsageError(
-                f"the GPU compiler, {plugin} {theirs}, does not work with jaxlib {ours}: "
-                f"run pip install {plugin}=={ours}, or pip install jax=={theirs}."
-            )
+        versions = metadata.version("jaxlib"), metadata.version(plugin)
+        if len({re.sub(r"\.?[^\d.].*", "", version) for version in versions}) > 1:  # but for .dev or +local
+            return versions
+    return None
 
 
 def installed_cuda_version() -> int | None:

@@ -30,7 +30,7 @@ def main(sweep: Path, launch: Launch, job: str, number: int, local_rank: int) ->
         gc.enable()
 
         if manifest.planning:
-            site = planning.start_for_plan(manifest, points, job)
+            site = planning.TargetDevices(manifest.plan_settings).start(max(point.devices for point in points), job)
         else:
             address = own_address(points[0].nodes, manifest.config.cluster.interface)
             watch.ranks = assemble(launch, number, points[0].processes, address, settings.startup_timeout_s)

@@ -19,7 +19,7 @@ from pipeline.results.folder import SweepFolder
 from pipeline.results.launches import IMPORT
 from pipeline.results.points import Point
 from pipeline.runtime.context import Context
-from pipeline.worker import planning as plans
+from pipeline.worker.planning import TargetDevices
 from pipeline.worker.running import Runner
 
 _SIZES_CACHED = 50  # JAX keeps what it compiled for each, and a process has only so many memory maps
@@ -73,7 +73,8 @@ class BatchRunner:
 
     def _run_sized(self, sized: SizedWorkload, points: list[Point]) -> None:
         if self._manifest.planning:
-            self._runner.plan(sized.task(point, plans.devices_for_plan(self._manifest, point)) for point in points)
+            devices = TargetDevices(self._manifest.plan_settings)
+            self._runner.plan(sized.task(point, devices.of(point)) for point in points)
         else:
             self._runner.measure(sized.task(point, self._runner.site.devices) for point in points)
 

@@ -1,7 +1,8 @@
 """What the user's own Python runs for a script's point: PYTHON boot.py ASSIGNMENT LIFELINE, both open files.
 
 It loads Shardsweep by its path, so that nothing that is installed beside it can be imported. With no arguments it
-only tells whether this Python will do. It must parse in any Python 3.
+only tells whether this Python will do, and with `gpu` whether it can also compile for one.
+It must parse in any Python 3.
 """
 
 import os
@@ -30,6 +31,14 @@ def obstacle() -> str:
     return ""
 
 
+def gpu_obstacle() -> str:
+    load_package()
+    from pipeline.targets.compiler import command_to_install
+
+    command = command_to_install()
+    return "lacks the GPU compiler for its JAX, which needs no GPU or driver; run `" + command + "`" if command else ""
+
+
 def load_package() -> None:
     import importlib.util
     from pathlib import Path
@@ -44,12 +53,12 @@ def load_package() -> None:
 if __name__ == "__main__":
     if not getattr(sys.flags, "safe_path", False):
         del sys.path[0]  # this file's folder
-    problem = obstacle()
+    problem = obstacle() or (gpu_obstacle() if sys.argv[1:] == ["gpu"] else "")
     if problem:
         sys.stderr.write(sys.executable + " " + problem + ".\n")
         sys.stderr.flush()
         os._exit(UNFIT_EXIT)
-    if sys.argv[1:]:
+    if sys.argv[2:]:
         load_package()
         from pipeline.worker.script import main
 

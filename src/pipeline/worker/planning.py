@@ -5,24 +5,39 @@ import socket
 import jax
 
 from pipeline import host_memory
-from pipeline.program.offline import target_devices
-from pipeline.results.folder import Manifest
+from pipeline.private_jax.platforms import pose_as
+from pipeline.program.offline import gpu_of, target_devices
+from pipeline.results.assignment import PlanSettings
 from pipeline.results.points import Point
 from pipeline.runtime.environment import DeviceEnvironment, environment
+from pipeline.targets import parse_target
 from pipeline.worker.startup import configure
 
 
-def start_for_plan(manifest: Manifest, points: list[Point], job: str) -> DeviceEnvironment:
-    target, most = manifest.config.target, max(point.devices for point in points)
-    configure(cpu_devices=most if target.platform == "cpu" else 1)
-    place = environment(target.name, [socket.gethostname()], job, virtual=target.platform == "cpu")
-    limit = manifest.config.device_memory or target.limit_bytes
-    devices = jax.devices() if target.platform == "cpu" else target_devices(target, 1)
-    return DeviceEnvironment(devices, limit, host_memory.available_bytes(), 1, 1, place, target)
+class TargetDevices:
+    def __init__(self, settings: PlanSettings) -> None:
+        self._settings, self.target = settings, parse_target(settings.target)
 
+    def start(self, most: int, job: str) -> DeviceEnvironment:
+        """For workloads, which need virtual devices only where those are the target."""
+        configure(cpu_devices=most if self.target.platform == "cpu" else 1)
+        self.pose()
+        return self.site(job)
 
-def devices_for_plan(manifest: Manifest, point: Point) -> list[jax.Device]:
-    if manifest.config.target.platform == "cpu":
-        return jax.devices()[: point.devices]
-    per_node = point.devices // point.nodes if manifest.config.cluster.kind == "slurm" else None
-    return target_devices(manifest.config.target, point.devices, per_node)
+    def pose(self) -> None:
+        """From now on, the user's code takes the devices at hand for the target's."""
+        if self.target.platform == "gpu":
+            pose_as(gpu_of(self.target))
+
+    def site(self, job: str) -> DeviceEnvironment:
+        target = self.target
+        place = environment(target.name, [socket.gethostname()], job, virtual=target.platform == "cpu")
+        limit = self._settings.device_memory or target.limit_bytes
+        devices = jax.devices() if target.platform == "cpu" else target_devices(target, 1)
+        return DeviceEnvironment(devices, limit, host_memory.available_bytes(), 1, 1, place, target)
+
+    def of(self, point: Point) -> list[jax.Device]:
+        if self.target.platform == "cpu":
+            return jax.devices()[: point.devices]
+        per_node = point.devices // point.nodes if self._settings.on_slurm else None
+        return target_devices(self.target, point.devices, per_node)

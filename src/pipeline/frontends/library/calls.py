@@ -23,7 +23,7 @@ from pipeline.frontends.library.subject import Subject
 from pipeline.frontends.library.tasks import Options, task_for
 from pipeline.ownership import UsersFiles
 from pipeline.program.dtypes import is_key
-from pipeline.program.offline import target_devices
+from pipeline.program.offline import posing_for, target_devices
 from pipeline.program.settings import settings_kept
 from pipeline.results.records import Record
 from pipeline.runtime.context import Context
@@ -101,14 +101,15 @@ def plan(
         site = site_for_plan(target, count)
         options = Options(in_specs, out_specs, donate, expected)
         files = UsersFiles()
-        task = task_for(
-            subject,
-            subject.inputs(),
-            wanted.on(site.devices),
-            wanted.own,
-            options,
-            Context(site, ProcessGroup(), files),
-        )
+        with posing_for(site.target):  # also where it is traced under the caller's own mesh
+            task = task_for(
+                subject,
+                subject.inputs(),
+                wanted.on(site.devices),
+                wanted.own,
+                options,
+                Context(site, ProcessGroup(), files),
+            )
         return Result(diagnose(run_stages(Measurement(task), stages.to_plan(task), _guard).record(), files.text_at))
 
 

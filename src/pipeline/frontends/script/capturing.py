@@ -1,15 +1,13 @@
 """Holding a script at a call of its step, for good: to unwind it would run its `finally` blocks, which may save."""
 
-import contextlib
 import queue
 import threading
 from collections.abc import Callable
-from typing import NoReturn
 
 import jax
 
 from pipeline import private_jax
-from pipeline.frontends.script.running import Ending
+from pipeline.frontends.script.running import Ending, wait_for_ever
 from pipeline.private_jax import calls, devices
 from pipeline.program.equations import OWN_BACKWARD
 
@@ -39,11 +37,12 @@ def hold_when(has_enough: Callable[[calls.Call], bool], endings: "queue.SimpleQu
         try:
             with jax.transfer_guard("allow"):
                 if not has_enough(call):
-                    return lock.release()
+                    lock.release()
+                    return
             endings.put(Ending(held=call.arguments))
         except Exception as error:
             endings.put(Ending(ours=error))
-        _wait_for_ever()
+        wait_for_ever()
 
     calls.observer = observe
 
@@ -54,9 +53,3 @@ def take_over() -> None:
     vars(jax).update(_as_imported)  # XLB, for one, assigns a device to jax.default_device
     for name, value in _STRICTNESS.items():
         jax.config.update(name, value)
-
-
-def _wait_for_ever() -> NoReturn:
-    while True:
-        with contextlib.suppress(BaseException):  # as from a signal handler of the script's
-            threading.Event().wait()

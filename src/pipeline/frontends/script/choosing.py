@@ -18,6 +18,7 @@ from pipeline.failures import PointError
 from pipeline.frontends.script.running import NO_PROGRAM
 from pipeline.frontends.script.snapshots import Snapshot, snapshot
 from pipeline.frontends.script.weighing import Weight, weigh
+from pipeline.ownership import place
 from pipeline.private_jax.calls import Call, Function
 from pipeline.program.remesh import meshes_named
 from pipeline.runtime.outputs import raw_bytes
@@ -54,8 +55,11 @@ class Seen:
 
 
 class Chooser:
-    def __init__(self, devices: int, step: str | None, call: int | None, agree: Callable[[bool], bool]) -> None:
-        """`agree` gives every rank the first one's answer, since their clocks differ."""
+    def __init__(
+        self, devices: int, step: str | None, call: int | None, agree: Callable[[bool], bool], *, copies: bool
+    ) -> None:
+        """`agree` gives every rank the first one's answer, since their clocks differ. A plan `copies` no values."""
+        self._copies = copies
         self._devices, self._step, self._call, self._agree = devices, step, call, agree
         self._seen: dict[Hashable, Seen] = {}
         self._read: dict[int, tuple[ClosedJaxpr, Weight, list[Mesh]]] = {}
@@ -104,12 +108,18 @@ class Chooser:
         return bool(is_sure and self.taken and self.taken.number >= (self._call or 1))
 
     @property
+    def may_have_a_step(self) -> bool:
+        """Of a script that was stopped early, and may have run only what makes or casts its weights."""
+        weight = self.leader.weight if self.leader and self.taken else None
+        return self.has_a_step or bool(weight and weight.is_substantial and not weight.initialises)
+
+    @property
     def others(self) -> list[Seen]:
         """That ran on several devices, most work first."""
         rest = (seen for seen in self._seen.values() if seen is not self.leader and seen.devices > 1)
         return sorted(rest, key=lambda seen: -seen.weight.operations)
 
-    def chosen(self, source_of: Callable[[Function], str | None]) -> tuple[Seen, Taken]:
+    def chosen(self) -> tuple[Seen, Taken]:
         """Once the script has ended or been stopped. Raises PointError if it has no step."""
 
         def names() -> str:
@@ -150,10 +160,14 @@ class Chooser:
         pairs = enumerate(zip(loose, self._before if number > 1 else (), strict=False))
         repeated = frozenset(n for n, (now, before) in pairs if now is before and getattr(now, "ndim", 0) > 0)
         self._before = loose
-        snapshots = list(map(snapshot, call.arguments))
+        snapshots = list(map(snapshot, call.arguments)) if self._copies else []
         kept = replace(call, arguments=[x if n in repeated else None for n, x in enumerate(call.arguments)])
-        uniform = [*earlier, _uniform(call, snapshots)] if call.is_pmap else []
+        uniform = [*earlier, _uniform(call, snapshots)] if call.is_pmap and self._copies else []
         return Taken(kept, number, snapshots, shardings, mesh, repeated, jax.enable_x64.value, uniform)
+
+
+def source_of(function: Function) -> str | None:
+    return place(function.file, function.line) if function.file and function.line else None
 
 
 def _uniform(call: Call, snapshots: list[Snapshot]) -> dict[int, bytes]:

@@ -5,11 +5,23 @@ from collections.abc import Sequence
 import jax
 from jax.sharding import Mesh, NamedSharding, Sharding
 
+from pipeline.failures import NotApplicableError
 from pipeline.private_jax.calls import Call
 from pipeline.program import meshes
 from pipeline.program.callbacks import without_effects
 from pipeline.program.program import Leaf, Program, output_paths, type_of
 from pipeline.program.refs import without_refs
+
+
+def mesh_on(own: Mesh | None, devices: Sequence[jax.Device]) -> Mesh:
+    """A step's mesh, which must have all the point's devices."""
+    mesh = own or meshes.build_mesh({"x": 1}, devices[:1])
+    if mesh.size != len(devices):
+        raise NotApplicableError(
+            f"The script's step runs on the mesh {dict(mesh.shape)}, and so on {mesh.size} of the "
+            f"{len(devices)} devices; give devices={mesh.size}."
+        )
+    return mesh
 
 
 def program_of(call: Call, held: Sequence[Sharding | None], mesh: Mesh) -> Program:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
+from typing import NoReturn
 
 from pipeline import resources
 from pipeline.results.commands import PythonCommand
@@ -41,6 +42,12 @@ def run_as_main(command: PythonCommand) -> BaseException | None:
         if not thread.daemon and not thread.name.startswith("ThreadPoolExecutor"):  # a pool's idle threads never end
             thread.join()
     return None
+
+
+def wait_for_ever() -> NoReturn:
+    while True:
+        with contextlib.suppress(BaseException):  # as from a signal handler of the script's
+            threading.Event().wait()
 
 
 def first_on_path(command: PythonCommand) -> list[str]:
@@ -136,4 +143,5 @@ class Ending:
 
     held: Sequence[object] | None = None  # the arguments of the call at which it is held
     raised: BaseException | None = None
+    stopped: str | None = None  # in a plan: where, and before it could do what
     ours: Exception | None = None  # an error in watching it

@@ -1,29 +1,26 @@
 """A script's step, as the engine takes it."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import jax
 from jax.sharding import Mesh
 
 from pipeline.engine.tasks import Description, Task
-from pipeline.failures import NotApplicableError
 from pipeline.frontends.baselines import as_written, on_another_mesh
-from pipeline.frontends.script.choosing import Seen, Taken
-from pipeline.frontends.script.programs import program_of
+from pipeline.frontends.script.choosing import Seen, Taken, source_of
+from pipeline.frontends.script.programs import mesh_on, program_of
 from pipeline.frontends.script.second_run import NoSecondRunError, OnOneDevice, SecondRun
 from pipeline.frontends.script.snapshots import as_inputs
 from pipeline.numerics.problem import Candidate, Problem
 from pipeline.numerics.reference import Baseline, Computation
-from pipeline.private_jax.calls import Function
-from pipeline.program import meshes
 from pipeline.program.callbacks import depends_on_io
 from pipeline.program.program import Program
 from pipeline.program.remesh import maps_over_devices
 from pipeline.program.roles import roles
 from pipeline.program.unshard import unshard
-from pipeline.results.points import Point
+from pipeline.results.points import Point, Script
 from pipeline.results.records import OtherProgram, StepInfo, Throughput
 from pipeline.runtime.context import Context
 from pipeline.runtime.executable import Arguments, Definition, Executable
@@ -54,19 +51,15 @@ class _AsTheScriptCallsIt(Executable):
         return tuple(self._unplaced.get(position, array) for position, array in enumerate(placed))
 
 
-def task_for(
-    point: Point,
-    context: Context,
-    taken: Taken,
-    others: Sequence[Seen],
-    second_run: SecondRun,
-    source_of: Callable[[Function], str | None],
-) -> Task:
-    function, script = taken.call.function, second_run.script
+def described(script: Script, taken: Taken, others: Sequence[Seen], note: str | None) -> Description:
+    function = taken.call.function
     listed = [OtherProgram(name=s.function.name, source=source_of(s.function), calls=s.calls) for s in others]
-    step = StepInfo(name=function.name, source=source_of(function), call=taken.number, others=listed)
+    step = StepInfo(name=function.name, source=source_of(function), call=taken.number, others=listed, note=note)
     work = next((Throughput(unit=unit, per_call=amount, per_s=None) for unit, amount in script.work.items()), None)
-    description = Description((), step["source"], work, step)
+    return Description((), step["source"], work, step)
+
+
+def task_for(point: Point, context: Context, taken: Taken, description: Description, second_run: SecondRun) -> Task:
     return Task(
         point,
         context,
@@ -78,12 +71,7 @@ def task_for(
 
 def _candidate(context: Context, taken: Taken, second_run: SecondRun, size: int | None) -> Candidate:
     site = context.site
-    mesh = taken.mesh or meshes.build_mesh({"x": 1}, site.devices[:1])
-    if mesh.size != len(site.devices):
-        raise NotApplicableError(
-            f"The script's step runs on the mesh {dict(mesh.shape)}, and so on {mesh.size} of the "
-            f"{len(site.devices)} devices; give devices={mesh.size}."
-        )
+    mesh = mesh_on(taken.mesh, site.devices)
     program = program_of(taken.call, taken.shardings, mesh)
     fits_one = sum(leaf.bytes for leaf in program.inputs) <= site.room_bytes(busy_devices=1)
     inputs = replace(as_inputs(program.inputs, taken.snapshots, context.ranks, gather=fits_one), size=size)

@@ -28,8 +28,12 @@ class Weight:
         return self.operations * (100 if self.trains else 10 if self.iterates else 0.01 if self.initialises else 1)
 
     @property
+    def is_substantial(self) -> bool:
+        return self.operations >= _SUBSTANTIAL * self.elements
+
+    @property
     def is_plainly_a_step(self) -> bool:
-        return self.trains or (self.iterates and self.operations >= _SUBSTANTIAL * self.elements)
+        return self.trains or (self.iterates and self.is_substantial)
 
 
 def weigh(jaxpr: core.ClosedJaxpr) -> Weight:

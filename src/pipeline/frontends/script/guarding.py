@@ -1,0 +1,110 @@
+"""What a script may not do in a plan: pass off a stand-in as data, or fill the machine's memory."""
+
+import contextlib
+import fcntl
+import os
+import stat
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from types import FrameType
+from typing import TYPE_CHECKING, NoReturn
+
+from pipeline import host_memory
+from pipeline.failures import PointError, is_users
+from pipeline.ownership import is_installed_model, is_outside_jax, place
+from pipeline.wording import format_bytes
+
+if TYPE_CHECKING:
+    import jax
+
+_WRITING = os.O_WRONLY | os.O_RDWR
+_MEMORY_SHARE = 0.5  # of what is free at the start
+
+
+class Guard:
+    """A script may read a scalar that comes from stand-ins, to test or print it. It may write no file after that."""
+
+    def __init__(self, stop: Callable[[str], NoReturn]) -> None:
+        """Before the script starts. `stop` is given what the script was about to do, and holds its thread."""
+        self._stop, self._our_files = stop, set(_files_being_written())
+        self._scripts_threads: set[threading.Thread] | None = None
+        self._may_write = True
+        self.first_read: str | None = None  # the line
+        sys.addaudithook(self._audit)
+
+    def is_script(self) -> bool:
+        return self._scripts_threads is None or threading.current_thread() in self._scripts_threads
+
+    def take_over(self) -> None:
+        """This thread, and those that start from now on, are ours."""
+        self._scripts_threads = set(threading.enumerate()) - {threading.current_thread()}
+
+    def forbid_writing(self) -> None:
+        """To open a checkpoint is to empty it, before any value is read."""
+        self._may_write = False
+
+    def before_reading(self, array: "jax.Array") -> None:
+        if not self.is_script():
+            raise ValueError("a stand-in has no values")
+        if array.size > 1:
+            self._stop(f"at {_line()}, before it could copy the stand-in for {array.aval.str_short()} to the host")
+        for identity, name in _files_being_written().items():
+            if identity not in self._our_files:
+                self._stop(f"at {_line()}, before it could read a stand-in while it has {name} open for writing")
+        self.first_read = self.first_read or _line()
+        self.forbid_writing()
+
+    def _audit(self, event: str, arguments: tuple[object, ...]) -> None:
+        if event != "open" or self._may_write or not self.is_script():
+            return
+        path, _, flags = arguments
+        if not (isinstance(flags, int) and flags & _WRITING and isinstance(path, str | bytes | os.PathLike)):
+            return
+        name = os.fsdecode(path)
+        if not name.startswith("/dev/") and ".pyc" not in name:
+            read = f", having read a stand-in at {self.first_read}" if self.first_read else ""
+            self._stop(f"at {_line()}, before it could write {name}{read}")
+
+
+class MemoryWatch:
+    def __init__(self) -> None:
+        self._free_bytes = host_memory.available_bytes()
+
+    def check(self) -> None:
+        """Raises PointError. The script cannot be held in the midst of filling an array, so its process must end."""
+        if (held := _resident_bytes()) > _MEMORY_SHARE * self._free_bytes:
+            frames = sys._current_frames()
+            raise PointError(
+                f"The script was stopped at {_line(frames[threading.main_thread().ident or 0])}, holding "
+                f"{format_bytes(held)} of this machine's {format_bytes(self._free_bytes)} of free memory. "
+                "Only JAX's arrays take none in a plan: make large ones with jax.numpy or jax.random, not with NumPy."
+            )
+
+
+def _resident_bytes() -> int:
+    try:
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    except OSError:  # not Linux: the shepherd still ends it, without the line
+        return 0
+
+
+def _line(innermost: FrameType | None = None) -> str:
+    stack = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(innermost or sys._getframe())]
+    if threading.current_thread() is not threading.main_thread() and innermost is None:  # as one that saves for it
+        main = sys._current_frames()[threading.main_thread().ident or 0]
+        stack += [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(main)]
+    lines = (frame for counts in (is_users, is_installed_model, is_outside_jax) for frame in stack if counts(frame[0]))
+    return next((place(*frame) for frame in lines), "an unknown line")
+
+
+def _files_being_written() -> dict[tuple[int, int], str]:
+    found = {}
+    for entry in Path("/dev/fd").iterdir():
+        with contextlib.suppress(OSError):  # it was that of this listing
+            status, flags = os.fstat(int(entry.name)), fcntl.fcntl(int(entry.name), fcntl.F_GETFL)
+            if stat.S_ISREG(status.st_mode) and status.st_nlink and flags & _WRITING:
+                found[status.st_dev, status.st_ino] = os.path.realpath(entry)
+    return found

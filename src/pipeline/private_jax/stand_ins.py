@@ -1,0 +1,65 @@
+"""Arrays with a shape, a type and a sharding, that take no memory and hold no values.
+
+Every shard aliases a mapping that cannot be read, so its address tells a stand-in, whatever array it is made a part of.
+Whatever gets past the checks of `dry_run` crashes on it, and cannot pass it off as data.
+"""
+
+import math
+import mmap
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import core, dtypes, sharding_impls
+from jax._src.array import ArrayImpl
+from jax._src.lib import xla_client
+from jax.sharding import Sharding
+
+_LEAST_MAPPING_BYTES = 1 << 30
+_NO_ACCESS = 0
+_mappings: list[tuple[range, mmap.mmap]] = []  # with their addresses, the largest last
+
+
+def stand_in(aval: core.ShapedArray, sharding: Sharding, *, committed: bool = True) -> jax.Array:
+    """For PRNG keys, of their data."""
+    if dtypes.issubdtype(aval.dtype, dtypes.extended):
+        aval, sharding = core.physical_aval(aval), sharding_impls.physical_sharding(aval, sharding)
+    shape, devices = sharding.shard_shape(aval.shape), list(sharding._addressable_device_assignment)
+    # XLA would pack a type such as int4 into memory of its own.
+    is_packed = dtypes.itemsize_bits(aval.dtype) < 8 and aval.dtype != bool
+    dtype = np.dtype(np.uint8 if is_packed else aval.dtype)
+    shard = np.ndarray(shape, dtype, _mapping(math.prod(shape) * dtype.itemsize))
+    array: Any = _put(aval, sharding, [shard] * len(devices), devices, committed, enable_x64=True)
+    return array  # type: ignore[no-any-return]
+
+
+def is_stand_in(value: object) -> bool:
+    """Or has one among its shards."""
+    array: Any = getattr(value, "_refs", value)
+    array = getattr(array, "_buf", array)  # what a `jax.Ref` holds
+    array = getattr(array, "_base_array", array)  # the data of PRNG keys
+    if not (_mappings and isinstance(array, ArrayImpl)) or array.is_deleted():
+        return False
+    pointers = (shard.unsafe_buffer_pointer() for shard in array._arrays)
+    return any(pointer in addresses for pointer in pointers for addresses, _ in _mappings)
+
+
+def any_stand_in(values: Sequence[object]) -> bool:
+    return any(map(is_stand_in, values))
+
+
+def any_made() -> bool:
+    return bool(_mappings)
+
+
+def _mapping(size: int) -> mmap.mmap:
+    if not _mappings or len(_mappings[-1][0]) < size:
+        length = max(_LEAST_MAPPING_BYTES, 1 << size.bit_length())
+        mapping = mmap.mmap(-1, length, mmap.MAP_PRIVATE, _NO_ACCESS)
+        start = np.frombuffer(mapping, np.uint8).ctypes.data
+        _mappings.append((range(start, start + length), mapping))
+    return _mappings[-1][1]
+
+
+_put = xla_client.batched_device_put
