@@ -68,7 +68,8 @@ def variant(collective, prepare, out_specs):
 
 
 VARIANTS = {
-    "all_reduce": variant(all_reduce, prepare=summand, out_specs=P()),
+    # A GPU sums in place, so it would first copy a buffer that it must keep.
+    "all_reduce": variant(all_reduce, prepare=summand, out_specs=P()) | {"donate": (0,)},
     "all_gather": variant(all_gather, prepare=lambda shard: shard, out_specs=P()),
     "reduce_scatter": variant(reduce_scatter, prepare=summand, out_specs=P("x")),
     "all_to_all": variant(all_to_all, prepare=copy_for_each_device, out_specs=P()),

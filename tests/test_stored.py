@@ -106,7 +106,8 @@ def test_its_command_gives_the_same_results_today(name, tmp_path):
     if sweep["verb"] != "run":
         require_gpu_compiler()
     shutil.copy(*stored.glob("source/*/*.py"), tmp_path)
-    ran = pipeline(*shlex.split(sweep["command"])[3:], cwd=tmp_path)
+    flags = {"XLA_FLAGS": "--xla_gpu_enable_triton_gemm=false"}  # as those plans were compiled
+    ran = pipeline(*shlex.split(sweep["command"])[3:], cwd=tmp_path, env=flags if sweep["verb"] != "run" else None)
     assert ran.status == exit_status(stored), ran
     now, before = measured(tmp_path / name), measured(stored)
     assert [(p["id"], p["status"]) for p in now] == [(p["id"], p["status"]) for p in before]

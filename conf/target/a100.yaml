@@ -35,4 +35,5 @@ network_latency_us: 9.0  # the H100's
 switch_speedup: 1.0  # its switch does not sum
 both_links_share: 0.85  # the H100's
 collective_cores: 16  # the H100's
+host_bandwidth: 32000000000  # the rating of PCIe 4.0 x16, each way; a real copy is slower
 measured: null

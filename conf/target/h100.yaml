@@ -36,4 +36,5 @@ network_latency_us: 9.0  # a step from one node to the next: SkyPilot's smallest
 switch_speedup: 1.3  # of an all-reduce on more than four cards of a node, which the switch sums
 both_links_share: 0.85  # of the slower link's rate, when a collective uses both: ten nodes with eight cards each
 collective_cores: 16  # that NCCL takes from other kernels: its channels in the log of NVIDIA/nccl issue 892
+host_bandwidth: 64000000000  # the rating of PCIe 5.0 x16, each way; a real copy is slower
 measured: null  # a folder of +sweep=collectives

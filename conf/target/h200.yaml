@@ -2,7 +2,7 @@
 name: h200
 platform: gpu
 gpus_per_node: 8
-device_memory_size: 151397597184  # bytes
+device_memory_size: 150754820096  # bytes: the 143,771 MiB that the card shows, where XLA has 141 GiB
 memory_fraction: 0.75  # the share of it that JAX takes by default (XLA_PYTHON_CLIENT_MEM_FRACTION)
 
 # What the compiler is told about the card.
@@ -35,4 +35,5 @@ network_latency_us: 9.0  # collectives.csv: SkyPilot's smallest all-gather on tw
 switch_speedup: 1.3  # collectives.csv: all-reduce on 8 cards
 both_links_share: 0.85  # collectives.csv: SkyPilot's largest all-gather on two nodes
 collective_cores: 16  # the H100's
+host_bandwidth: 64000000000  # the rating of PCIe 5.0 x16, each way; a real copy is slower
 measured: null

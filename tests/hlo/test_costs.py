@@ -110,6 +110,19 @@ def test_measured_times_replace_the_model_on_their_own_links():
     assert collective_seconds(rates, *apart) == collective_seconds(RATES, *apart)
 
 
+def test_the_dispatch_of_a_measured_call_is_not_charged_to_a_collective():
+    def curve(kind, group, extra_s):
+        sizes = [2**power for power in range(12, 31, 3)]
+        times = [collective_seconds(RATES, kind, size, group) + extra_s for size in sizes]
+        return {"kind": kind, "devices": group.devices, "nodes": group.nodes, "message_bytes": sizes, "time_s": times}
+
+    curves = [curve("all-reduce", Group(8), 100e-6), curve("all-reduce", Group(16, 2), 100e-6 + 70e-6)]
+    rates = Rates.of(builtin_target("h100", measured={"folder": "f", "device_kind": "k", "curves": curves}))
+    for group, latency_s in ((Group(8), 0), (Group(16, 2), 70e-6)):
+        ours, usual = (collective_seconds(each, "all-reduce", 2**18, group) for each in (rates, RATES))
+        assert ours == pytest.approx(usual + latency_s)
+
+
 @pytest.mark.parametrize(
     ("line", "what"),
     [
@@ -117,7 +130,7 @@ def test_measured_times_replace_the_model_on_their_own_links():
         ("%k = f32[8] some-later-operation(%a)", "some-later-operation"),
         ("%k = f32[8] all-shuffle(%a), replica_groups={{0,1}}", "all-shuffle"),
         ("%k = c64[8] fft(%a)", "fft of an unknown form"),
-        ("%k = f32[8]{0:S(5)} copy(%a)", "host"),
+        ("%k = f32[8]{0:S(5)} tanh(%a)", "host"),
     ],
 )
 def test_what_has_no_model_is_named_and_makes_the_time_a_bound(line, what):

@@ -1,14 +1,20 @@
 """What a plan for H100s says of programs whose cost is not all in their shapes."""
 
+import os
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import io_callback
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import pipeline
+from pipeline.targets import builtin_target
 from support.needs import require_gpu_compiler
 from support.programs import mesh_of
 
@@ -74,3 +80,59 @@ def test_callbacks_are_named_at_their_lines():
     named = {each["source"] for each in result.record["predicted"]["unmodelled"] if "callback" in each["what"]}
     assert (result.status, named) == ("planned", {line_of(step, offset) for offset in (1, 2, 3)})
     assert all(line in repr(result) for line in named)
+
+
+def needed_mib(result):
+    memory = result.record["memory"]
+    assert sum(part["bytes"] for part in memory["at_peak"]) == pytest.approx(memory["per_device_bytes"], abs=16)
+    return memory["per_device_bytes"] / MIB
+
+
+@pytest.mark.parametrize("target", ["cpu", "h100"])
+def test_closed_over_arrays_and_unread_inputs_take_memory(target):
+    table = np.random.default_rng(0).standard_normal((1024, 1024), "float32")
+    closed = planned(lambda x: x.sum() * table, ROWS, target=target)
+    given = planned(lambda x, table: x.sum() * table, ROWS, table, target=target, in_specs=(P("x"), P()))
+    assert needed_mib(closed) == pytest.approx(needed_mib(given), abs=0.1)
+    assert {part["name"]: part["bytes"] for part in closed.record["memory"]["at_peak"]}["closed-over arrays"] == 4 * MIB
+    unread = planned(lambda x, old: 2 * x, ROWS, ROWS, target=target, in_specs=(P("x"), P("x")))
+    assert needed_mib(unread) == pytest.approx(1.5, abs=0.01)
+    assert unread.record["memory"]["unsharded_bytes"] == pytest.approx(12 * MIB, rel=0.01)
+
+
+def test_the_parts_of_the_peak_add_up_for_packed_types():
+    needed_mib(planned(lambda x: x.astype("bfloat16").sum(0), jax.ShapeDtypeStruct((8192, 1024), "int4")))
+
+
+def test_arrays_in_pinned_host_take_time_and_no_device_memory():
+    def forward(x, layers):
+        return lax.scan(lambda x, w: (x * jax.device_put(w, jax.memory.Space.Device), None), x, layers)[0]
+
+    host = NamedSharding(mesh_of(jax.devices(), x=-1), P(), memory_kind="pinned_host")
+    inputs = (
+        jax.ShapeDtypeStruct((8, 2**24), "float32"),
+        jax.ShapeDtypeStruct((2048, 1, 2**24), "float32", sharding=host),
+    )
+    result = planned(forward, *inputs, in_specs=(P("x"), P())).require()
+    predicted = result.record["predicted"]
+    assert (needed_mib(result) < 300, result.record["memory"]["host_bytes"]) == (True, 2**37)
+    assert predicted["communication_s"] == pytest.approx(2**37 / builtin_target("h100").host_bandwidth, rel=0.01)
+    assert (predicted["time_s"] > predicted["limits_s"]["host"] > 1, predicted["lower_bound"]) == (True, False)
+    unrated = planned(forward, *inputs, in_specs=(P("x"), P()), target=builtin_target("h100", host_bandwidth=None))
+    assert unrated.record["predicted"]["lower_bound"]
+
+
+def test_int8_weights_decode_faster_than_bfloat16_ones():
+    def seconds(dtype):
+        shapes = jax.ShapeDtypeStruct((8, 8192), "bfloat16"), jax.ShapeDtypeStruct((8192, 28672), dtype)
+        result = planned(lambda x, w: x @ w.astype(x.dtype), *shapes, devices=1, in_specs=None)
+        return result.record["predicted"]["time_s"]
+
+    assert seconds("int8") < 0.65 * seconds("bfloat16")
+
+
+def test_a_plan_needs_no_jax_platforms():
+    require_gpu_compiler()
+    code = "import jax, pipeline; pipeline.plan(abs, jax.numpy.ones(8), devices=8, target='h100').require()"
+    variables = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
+    subprocess.run([sys.executable, "-c", code], env=variables, check=True, timeout=120)

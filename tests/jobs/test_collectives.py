@@ -4,8 +4,10 @@ import jax
 import numpy as np
 import pytest
 
+from pipeline.cost import predict
 from pipeline.hlo.traffic import message_bytes
 from pipeline.resources import JOBS
+from pipeline.targets import builtin_target
 from support.h100 import h100_devices
 from support.programs import collectives_of, compile_on, mesh_of, shardings
 
@@ -42,6 +44,9 @@ def test_every_device_ends_with_its_part_of_the_message(name, count):
 def test_a_variant_is_one_collective_whose_message_is_the_size(name, devices):
     variant, mesh = VARIANTS[name], mesh_of(devices(), x=-1)
     buffers = jax.eval_shape(lambda: variant["place"](WORKLOAD["make_inputs"](SIZE), mesh))
-    [found] = collectives_of(compile_on(mesh, variant["fn"], buffers, IN_SPECS, variant["out_specs"]), mesh)
+    compiled = compile_on(mesh, variant["fn"], buffers, IN_SPECS, variant["out_specs"], variant.get("donate", ()))
+    [found] = collectives_of(compiled, mesh)
+    if predicted := mesh.size == 16 and predict(compiled.as_text(), builtin_target("h100")):
+        assert [line["kind"] for line in predicted["lines"]] == [KINDS[name]]  # and no copy
     assert (found["kind"], found["group_size"], found["executions"]) == (KINDS[name], mesh.size, 1)
     assert message_bytes(found["kind"], found["result_bytes"], found["group_size"]) == 4 * SIZE

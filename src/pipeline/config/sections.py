@@ -112,7 +112,8 @@ def _conditions(rule: Mapping[str, object]) -> Iterator[tuple[str, list[Any]]]:
         yield head + dot + name, schema.read_value(written, values, _RULE_READERS[head], " in exclude")
 
 
-_TARGET_TEXT = ("name", "compute_capability", "measured", "node_bandwidth", "network_bandwidth")  # read by parse_target
+# These are read by parse_target.
+_TARGET_TEXT = ("name", "compute_capability", "measured", "node_bandwidth", "network_bandwidth", "host_bandwidth")
 
 
 def _target(value: Any) -> Target:

@@ -7,7 +7,9 @@ from pipeline.cost import passes, products
 from pipeline.cost.fusions import traffic
 from pipeline.cost.rates import Rates
 from pipeline.cost.work import KernelWork, bytes_of, inputs_of, operands_of, tensors
+from pipeline.hlo.flow import result_shapes
 from pipeline.hlo.module import HloComputation, HloModule, Instruction
+from pipeline.hlo.shapes import in_host_memory
 
 _NO_KERNEL = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all", "add-dependency"}
 _NO_KERNEL |= {"opt-barrier", "partition-id", "replica-id", "domain"}
@@ -23,7 +25,6 @@ _LIBRARY_MODELS = {
 _LIBRARY_FAMILIES = {"__cudnn$conv": products.convolution, "__cudnn$fmha": products.attention, "__cub$": passes.sort}
 _LIBRARY_FAMILIES |= {"xla.gpu.ext.cub_sort": passes.sort}
 _WITHOUT_MODEL = {"custom-call", "ragged-dot", "scaled-dot", "cholesky", "triangular-solve", "select-and-scatter"}
-_IN_HOST_MEMORY = "S(5)"
 
 
 def work_of(
@@ -43,7 +44,7 @@ def _modelled(
     name: str, instruction: Instruction, computation: HloComputation, program: HloModule, rates: Rates
 ) -> KernelWork:
     if _reaches_host(instruction, computation):
-        return KernelWork("copy", unmodelled="a copy to or from the host")
+        return _host_copy(name, instruction, computation, program, rates)
     if re.search(r"python_\w*callback", name):
         return KernelWork("callback", unmodelled="a callback into Python")
     if name == "fusion":
@@ -65,7 +66,23 @@ def _name(instruction: Instruction) -> str:
 
 
 def _reaches_host(instruction: Instruction, computation: HloComputation) -> bool:
-    return any(_IN_HOST_MEMORY in each.shape for each in (instruction, *operands_of(instruction, computation)))
+    return any(in_host_memory(each.shape) for each in (instruction, *operands_of(instruction, computation)))
+
+
+def _host_copy(
+    name: str, instruction: Instruction, computation: HloComputation, program: HloModule, rates: Rates
+) -> KernelWork:
+    if rates.host_bandwidth is None:
+        return KernelWork("host copy", unmodelled="a copy to or from the host, without target.host_bandwidth")
+    if name == "fusion":
+        copied = traffic(program.computations[instruction.callees[0][1]], program).bytes / 2  # read, and written
+    elif name == "dynamic-update-slice":
+        copied = bytes_of(operands_of(instruction, computation)[1])
+    elif name in ("copy", "slice", "dynamic-slice"):
+        copied = tensors(result_shapes(instruction)[0])[0].bytes
+    else:
+        return KernelWork(name, unmodelled=f"{name} in the host's memory")
+    return KernelWork("host copy", host_s=copied / rates.host_bandwidth)
 
 
 def _fusion(fused: HloComputation, program: HloModule, rates: Rates) -> KernelWork:

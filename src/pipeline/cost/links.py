@@ -11,6 +11,7 @@ from pipeline.targets.description import Curve
 
 _RINGS = {"all-reduce": 2, "all-gather": 1, "reduce-scatter": 1}  # how often the data goes round
 _FEWEST_FOR_SWITCH = 5  # on fewer GPUs a ring sends little more than the switch would, and measures no slower
+_TINY_BYTES = 2**16
 
 
 class Group(NamedTuple):
@@ -89,13 +90,30 @@ def _nearest_curve(curves: list[Curve], kind: str, group: Group) -> Curve | None
     return min((curve for curve in curves if (curve["nodes"] > 1) == (group.nodes > 1)), key=distance, default=None)
 
 
+def _dispatch_seconds(rates: Rates, curve: Curve) -> float:
+    """A measured call includes the host's dispatch, which a collective inside a program does not pay.
+
+    It is what a tiny message takes beyond the model within a node, where latency differs little from site to site.
+    """
+    tiny = [each for each in rates.curves if each["nodes"] == 1 and each["message_bytes"][0] <= _TINY_BYTES]
+    per_node = curve["devices"] / curve["nodes"]
+
+    def beyond_s(each: Curve) -> float:
+        return each["time_s"][0] - _modelled(rates, each["kind"], each["message_bytes"][0], Group(each["devices"]))
+
+    likest = min(tiny, key=lambda each: (abs(each["devices"] - per_node), beyond_s(each)), default=None)
+    return max(0.0, beyond_s(likest)) if likest else 0.0
+
+
 def _measured_over_modelled(rates: Rates, curve: Curve, message: float) -> float:
     """The model carries a measurement to other groups and beyond the sizes measured."""
     sizes, group = curve["message_bytes"], Group(curve["devices"], curve["nodes"])
+    dispatch_s, least_s = _dispatch_seconds(rates, curve), _modelled(rates, curve["kind"], 0, group)
+    times = [max(seconds - dispatch_s, min(seconds, least_s)) for seconds in curve["time_s"]]
     above = bisect.bisect_left(sizes, message)
     if above in (0, len(sizes)):
         end = min(above, len(sizes) - 1)
-        return curve["time_s"][end] / _modelled(rates, curve["kind"], sizes[end], group)
-    low, high = curve["time_s"][above - 1 : above + 1]
+        return times[end] / _modelled(rates, curve["kind"], sizes[end], group)
+    low, high = times[above - 1 : above + 1]
     share = (message - sizes[above - 1]) / (sizes[above] - sizes[above - 1])
     return (low + share * (high - low)) / _modelled(rates, curve["kind"], message, group)

@@ -21,6 +21,7 @@ class Rates:
     kernel_launch_s: float
     node_bandwidth: float
     network_bandwidth: float
+    host_bandwidth: float | None
     collective_launch_s: float
     node_latency_s: float
     network_latency_s: float
@@ -64,6 +65,7 @@ class Rates:
             kernel_launch_s=given("kernel_launch_us") * 1e-6,
             node_bandwidth=given("node_bandwidth"),
             network_bandwidth=given("network_bandwidth"),
+            host_bandwidth=target.host_bandwidth,
             collective_launch_s=given("collective_launch_us") * 1e-6,
             node_latency_s=given("node_latency_us") * 1e-6,
             network_latency_s=given("network_latency_us") * 1e-6,

@@ -1,4 +1,4 @@
-"""Playing a program's schedule on two streams, one for kernels and one for collectives."""
+"""Playing a program's schedule on its streams: kernels, collectives, and copies to and from the host."""
 
 import collections
 import dataclasses
@@ -11,15 +11,17 @@ from pipeline.cost.links import Group, collective_seconds
 from pipeline.cost.rates import ArithmeticUnit, Rates
 from pipeline.hlo.collectives import Exchange, exchanges
 from pipeline.hlo.executions import repeats
+from pipeline.hlo.flow import result_shapes
 from pipeline.hlo.loops import open_loops
 from pipeline.hlo.merged import Portions
 from pipeline.hlo.module import HloComputation, HloModule, Instruction, parse_module
+from pipeline.hlo.shapes import in_host_memory
 from pipeline.hlo.sources import Sources
 from pipeline.results.records import LIMITS, Limit, LineTime, Predicted, Unmodelled
 from pipeline.targets import Target
 
 _Key = TypeVar("_Key")
-_LINKS: tuple[Limit, ...] = ("node", "network")
+_LINKS: tuple[Limit, ...] = ("node", "network", "host")
 
 
 def predict(
@@ -105,7 +107,7 @@ class _Tally:
 
 
 class _Stream:
-    """The collectives in flight, which run one after another while kernels go on."""
+    """The collectives or copies in flight, which run one after another while kernels go on."""
 
     def __init__(self, tally: _Tally, core_share: float) -> None:
         self._tally, self._core_share = tally, core_share
@@ -125,12 +127,23 @@ class _Stream:
                 return
             del self._left[name]
 
-    def wait(self, names: Iterable[str] | None = None) -> None:
+    def wait(self, names: Iterable[str] | None = None) -> float:
         """Until those have ended, and so all that were started before them."""
-        awaited = set(self._left if names is None else names)
+        awaited, waited_s = set(self._left if names is None else names), 0.0
         while not awaited.isdisjoint(self._left):
             link, left_s = self._left.pop(next(iter(self._left)))
             self._tally.limits[link] += left_s
+            waited_s += left_s
+        return waited_s
+
+
+def _wait(streams: list[_Stream], awaited: list[_Stream], names: list[str] | None = None) -> None:
+    """The other streams go on meanwhile."""
+    for stream in awaited:
+        waited_s = stream.wait(names)
+        for other in streams:
+            if other is not stream and waited_s:
+                other.run_beside(waited_s)
 
 
 class _Player:
@@ -142,22 +155,26 @@ class _Player:
 
     def _play(self, name: str) -> _Tally:
         computation, tally = self._program.computations[name], _Tally()
-        stream = _Stream(tally, self._rates.collective_core_share)
+        stream, to_host, from_host = streams = [_Stream(tally, s) for s in (self._rates.collective_core_share, 0, 0)]
         for instruction in computation.instructions.values():
             if instruction.opcode.endswith("-done"):
-                stream.wait(_starts(instruction, computation))
+                awaited = _starts(instruction, computation)
+                _wait(streams, [stream] if awaited is None else streams, awaited)
                 continue
             if (step := self._step(instruction, computation)) is None:
                 continue
             if _is_asynchronous(instruction) and step.communication_s and step.limits.keys() <= set(_LINKS):
-                stream.start(instruction.name, step)
+                copies = to_host if any(map(in_host_memory, result_shapes(instruction))) else from_host
+                (copies if "host" in step.limits else stream).start(instruction.name, step)
                 tally.include(step, in_background=True)
                 continue
             if instruction in self._exchanges:
-                stream.wait()
+                _wait(streams, [stream])
             tally.include(step)
             stream.run_beside(max(0.0, step.time_s - step.communication_s))
-        stream.wait()
+            for copies in (to_host, from_host):
+                copies.run_beside(step.time_s - step.limits.get("host", 0))
+        _wait(streams, streams)
         return tally
 
     def _step(self, instruction: Instruction, computation: HloComputation) -> _Tally | None:
@@ -171,6 +188,7 @@ class _Player:
         if (work := work_of(instruction, computation, self._program, self._rates)) is None:
             return None
         step = _Tally(limits=work.seconds(self._rates), flops={work.unit: work.flops})
+        step.communication_s = step.limits.get("host", 0.0)
         step.lines[instruction, work.kind] = step.time_s
         step.unmodelled = [(instruction, work.unmodelled)] if work.unmodelled else []
         return step

@@ -19,11 +19,14 @@ class KernelWork:
     flops: float = 0.0
     unit: ArithmeticUnit = "f32"
     launches: int = 1
+    host_s: float = 0.0  # on the link to the host, which is then all of its time
     unmodelled: str | None = None  # what makes this less than all of it
 
     def seconds(self, rates: Rates) -> dict[Limit, float]:
         """Arithmetic and memory traffic overlap. As published matmuls show, they do so least when they are even."""
         memory_s, launch_s = self.bytes / rates.memory_bandwidth, self.launches * rates.kernel_launch_s
+        if self.host_s:
+            return {"host": self.host_s + launch_s}
         slower: Limit = "arithmetic" if self.arithmetic_s > memory_s else "memory"
         return {slower: math.hypot(self.arithmetic_s, memory_s), "launches": launch_s}
 

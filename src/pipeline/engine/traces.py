@@ -37,11 +37,13 @@ def trace(call: Callable[[], object], when_ready: Callable[[], None]) -> list[Tr
 
 
 def seconds_by_operation(events: Sequence[TraceEvent]) -> dict[Operation, float] | None:
-    """Summed over this process's devices. None if the trace is cut short."""
+    """Summed over this process's devices. None if the trace is cut short, or lacks the GPU."""
     spans = [event for event in events if event["ph"] == "X"]
     if len(spans) >= _MOST_EVENTS:
         return None
     cards = {event["pid"] for event in _named(events, "process_name", "/device:")}
+    if not cards and jax.default_backend() == "gpu":  # CUPTI has failed
+        return None
     # A card's other rows repeat its streams, and the host's show only how long the launches took.
     streams = {(e["pid"], e["tid"]) for e in _named(events, "thread_name", "Stream") if e["pid"] in cards}
     on_streams = ((span, span["dur"]) for span in spans if (span["pid"], span["tid"]) in streams)

@@ -8,7 +8,7 @@ from pipeline.findings.inputs import shard_bytes
 from pipeline.hlo.memory import CompiledMemory
 from pipeline.hlo.peak import Temporary
 from pipeline.results.origins import shared_scope
-from pipeline.results.records import ArrayInfo, HeldAs, MemoryPart
+from pipeline.results.records import CLOSED_OVER, ArrayInfo, HeldAs, MemoryPart
 
 _STEP = re.compile(r"""\[(?:'[^']*'|"[^"]*"|[^\]])*\]|\.?\w+""")
 _MOST_INPUTS = 6
@@ -19,21 +19,29 @@ _OWN_ROW = 0.2  # of a subtree's bytes
 def memory_breakdown(
     inputs: Sequence[ArrayInfo], memory: CompiledMemory, temporaries: Sequence[Temporary], unplaced_bytes: int | None
 ) -> list[MemoryPart]:
-    """Largest first, but for what is left over after the largest inputs and lines."""
+    """Largest first, but for what is left over after the largest inputs and lines. The parts add up to the need."""
+    given, written = memory.arguments + memory.unread, memory.temporaries + memory.outputs - memory.aliased
     subtrees = _ranked([_part("input", name, size) for name, size in _subtrees(inputs, 1)])[:_MOST_INPUTS]
-    lines = _ranked([_line(found) for found in grouped(temporaries, lambda each: each.origin["source"]).values()])[
-        :_MOST_LINES
-    ]
+    by_line = grouped(temporaries, lambda each: each.origin["source"]).values()
+    lines = _ranked(list(map(_line, by_line)))[:_MOST_LINES]
+    subtrees, lines = _within(given, subtrees), _within(written, lines)
     unlisted = memory.temporaries - sum(part["bytes"] for part in lines)
     rest = [
-        _part("input", "other inputs", memory.arguments - sum(part["bytes"] for part in subtrees)),
+        _part("input", "other inputs", given - sum(part["bytes"] for part in subtrees)),
         _part("temporary", "other lines", unlisted),
     ]
     # Temporaries beyond XLA's own total have borrowed the buffers of outputs that are written later.
     outputs = memory.outputs - memory.aliased + min(0, unlisted)
     named = [*subtrees, *lines, _part("output", "outputs that reuse no input", outputs)]
+    named.append(_part("input", CLOSED_OVER, memory.constants))
     named.append(_part("input", "the unsharded inputs, never placed", unplaced_bytes or 0))
     return _ranked(named) + _ranked(rest)
+
+
+def _within(total: int, parts: list[MemoryPart]) -> list[MemoryPart]:
+    """XLA packs narrow types, and shares buffers in ways that its text does not show. Its total is the true one."""
+    listed = sum(part["bytes"] for part in parts)
+    return parts if listed <= total else [part | {"bytes": part["bytes"] * total // listed} for part in parts]
 
 
 def _subtrees(leaves: Sequence[ArrayInfo], depth: int) -> Iterator[tuple[str, int]]:

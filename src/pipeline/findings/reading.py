@@ -12,11 +12,11 @@ from pipeline.findings.memory_breakdown import memory_breakdown
 from pipeline.hlo.collectives import collectives_of
 from pipeline.hlo.flow import HloValue
 from pipeline.hlo.loops import read_loops
-from pipeline.hlo.memory import CompiledMemory, compiled_memory
+from pipeline.hlo.memory import CompiledMemory
 from pipeline.hlo.module import parse_module
 from pipeline.hlo.peak import temporaries_at_peak
 from pipeline.hlo.purposes import Purpose, Purposes
-from pipeline.hlo.shapes import arrays_in
+from pipeline.hlo.shapes import arrays_in, in_host_memory
 from pipeline.hlo.signature import ShardedAxes, layout_of, read_arguments
 from pipeline.hlo.sources import Sources
 from pipeline.program.equations import CONSTRAINTS, Equation, Equations
@@ -49,7 +49,8 @@ class Compilation:
             "inputs": self.inputs,
             "outputs": self.outputs,
             "memory": record["memory"]
-            | {"per_device_bytes": total, "temporary_bytes": temporaries, "at_peak": self.at_peak},
+            | {"per_device_bytes": total, "temporary_bytes": temporaries, "at_peak": self.at_peak}
+            | {"host_bytes": self.memory.on_host if self.memory else None},
             "collectives": self.collectives,
             "loops": self.loops,
             "callback_shapes": self.callback_shapes,
@@ -68,7 +69,7 @@ def read_executable(executable: Executable, context: Context) -> "tuple[Compilat
 
 
 def _sizes(executable: Executable, compiled: jax.stages.Compiled) -> Compilation:
-    return Compilation(executable.describe_inputs(), executable.describe_outputs(compiled), compiled_memory(compiled))
+    return Compilation(executable.describe_inputs(), executable.describe_outputs(compiled), executable.memory(compiled))
 
 
 class Reading:
@@ -110,7 +111,12 @@ class Reading:
         at_peak = None
         if sizes.memory:
             temporaries = temporaries_at_peak(self._hlo, flow, self.sources)
-            at_peak = memory_breakdown(inputs, sizes.memory, temporaries, self.executable.unplaced_bytes)
+            # A CPU's memory is the host's, and there XLA counts all as the device's.
+            leaves = zip(inputs, self.executable.leaves, strict=False)
+            held = [each for each, leaf in leaves if not (leaf.on_host and sizes.memory.on_host)]
+            memory = replace(sizes.memory, arguments=sizes.memory.arguments - self._hoisted_bytes)
+            memory = replace(memory, constants=memory.constants + self._hoisted_bytes)
+            at_peak = memory_breakdown(held, memory, temporaries, self.executable.unplaced_bytes)
         return replace(
             sizes,
             inputs=inputs or sizes.inputs,
@@ -119,6 +125,14 @@ class Reading:
             callback_shapes=callback_shapes,
             at_peak=at_peak,
         )
+
+    @cached_property
+    def _hoisted_bytes(self) -> int:
+        """Newer JAX passes closed-over arrays as the first arguments."""
+        own = {argument.parameter for argument in self.arguments}
+        entry = self._hlo.computations[self._hlo.entry].instructions.values()
+        shapes = (i.shape for i in entry if i.opcode == "parameter" and int(i.tail[1 : i.tail.index(")")]) not in own)
+        return sum(array.bytes or 0 for shape in shapes if not in_host_memory(shape) for array in arrays_in(shape))
 
     def loops(self, context: Context) -> list[Loop]:
         target = context.site.target

@@ -223,7 +223,7 @@ class Flow:
 def result_shapes(collective: Instruction) -> list[str]:
     """One for each array that it delivers."""
     shape, elements = collective.shape, tuple_elements(collective.shape)
-    if collective.opcode in ("send", "recv"):  # (data, context, token)
+    if collective.opcode in ("send", "recv", "copy-start"):  # (data, context, token), or (copy, original, context)
         shape = elements[0] if elements else "()"
     # A start is (inputs, result, context...), except for the older all-reduce-start, which is its results alone.
     elif collective.opcode.endswith("-start") and len(elements) > 1:

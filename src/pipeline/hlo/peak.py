@@ -12,7 +12,7 @@ from typing import TypeAlias
 from pipeline.hlo.flow import ELEMENTWISE, MOVING, Flow, HloValue, is_backward, is_forward, op_name, result_shapes
 from pipeline.hlo.merged import Portions
 from pipeline.hlo.module import HloComputation, HloModule, Instruction, integer_field
-from pipeline.hlo.shapes import arrays_in, tuple_elements
+from pipeline.hlo.shapes import arrays_in, in_host_memory, tuple_elements
 from pipeline.hlo.sources import Sources
 from pipeline.results.records import CodeOrigin
 
@@ -208,7 +208,7 @@ class _Lives:
 
 
 def _size(shape: str) -> int:
-    return sum(array.bytes or 0 for array in arrays_in(shape))
+    return 0 if in_host_memory(shape) else sum(array.bytes or 0 for array in arrays_in(shape))
 
 
 def _leaves(tree: _Buffers) -> Iterator[_Buffer]:

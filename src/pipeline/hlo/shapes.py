@@ -23,6 +23,11 @@ def arrays_in(shape: str) -> list[HloArray]:
     return [_array(*parts) for parts in _ARRAY.findall(shape) if parts[0] != "token"]
 
 
+def in_host_memory(shape: str) -> bool:
+    """Whether any of its arrays is."""
+    return "S(5)" in shape
+
+
 def tuple_elements(shape: str) -> list[str]:
     """The top-level elements of a tuple shape; none for an array."""
     return split_top_level(_COMMENT.sub("", shape)[1:-1]) if shape.startswith("(") else []

@@ -10,7 +10,6 @@ import jax
 import numpy as np
 
 from pipeline.failures import first_line
-from pipeline.hlo.memory import compiled_memory
 from pipeline.numerics.check_options import options_for_a_copy_of
 from pipeline.program import regroup
 from pipeline.program.compilation import UNTUNED
@@ -41,7 +40,7 @@ class OneDevice:
     def __init__(self, executable: Executable, upcast: Upcast | None = None) -> None:
         self.executable, self.upcast = executable, upcast
         self._regrouped: dict[regroup.Products, Executable] = {}
-        memory = compiled_memory(executable.compiled) if executable.compiled else None
+        memory = executable.memory(executable.compiled) if executable.compiled else None
         self.compiled_bytes = memory.total if memory else None
         self.output_bytes = memory.outputs if memory else executable.inputs.total_bytes
 

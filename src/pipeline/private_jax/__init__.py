@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import jax
-from jax._src import literals, shard_map, source_info_util
+from jax._src import literals, shard_map, source_info_util, xla_bridge
 from jax._src.interpreters import ad
 from jaxlib import _jax
 
@@ -31,6 +31,18 @@ source_info_util.register_exclusion(str(Path(__file__).parent))
 def bind_cpu_collectives_to(address: str) -> None:
     """Gloo listens on whatever the host's name resolves to, and JAX has no setting for that."""
     _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname=address)
+
+
+def compiles_for(platform: str) -> bool:
+    """Whether a plugin has registered its compiler."""
+    xla_bridge._discover_and_register_pjrt_plugins()
+    return platform in xla_bridge._topology_factories
+
+
+def with_compiler_of(device: jax.Device, lowered: jax.stages.Lowered) -> jax.stages.Lowered:
+    """A program that was lowered on an abstract mesh keeps the default backend, whatever devices it is then given."""
+    cast(Any, lowered)._lowering.compile_args["backend"] = device.client
+    return lowered
 
 
 class _WithoutBackend:

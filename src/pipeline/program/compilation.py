@@ -34,13 +34,15 @@ def compile_program(program: Program, mesh: Mesh, options: Mapping[str, object] 
     def workload(*inputs: jax.Array) -> list[jax.Array]:
         return evaluate(program.jaxpr, inputs)
 
+    # A sharding on absent devices forgets its memory kind, so such a program gets its devices only as it compiles.
+    is_late = is_absent(mesh) and any(leaf.on_host for leaf in (*program.inputs, *program.outputs))
     jitted = jax.jit(
         workload,
-        out_shardings=[leaf.sharding and on_devices(leaf.sharding, mesh) for leaf in program.outputs],
+        out_shardings=[x.sharding if is_late else x.sharding and on_devices(x.sharding, mesh) for x in program.outputs],
         donate_argnums=[position for position, leaf in enumerate(program.inputs) if leaf.donated],
     )
     with in_mesh(mesh):
-        traced = jitted.trace(*(leaf.struct(mesh) for leaf in program.inputs))
+        traced = jitted.trace(*(leaf.struct(None if is_late else mesh) for leaf in program.inputs))
         return compile_traced(traced, mesh, {**program.compiler_options, **(options or {})})
 
 
@@ -53,7 +55,9 @@ def compile_traced(traced: jax.stages.Traced, mesh: Mesh, options: Mapping[str, 
 
 def compile_lowered(lowered: jax.stages.Lowered, mesh: Mesh, options: Mapping[str, Any]) -> jax.stages.Compiled:
     with _explained_if_absent(mesh):
-        return compiled_for_target(lowered, options) if is_absent(mesh) else lowered.compile(dict(options))
+        if not is_absent(mesh):
+            return lowered.compile(dict(options))
+        return compiled_for_target(lowered, options, tuple(mesh.devices.flat))
 
 
 @contextlib.contextmanager

@@ -3,7 +3,10 @@
 import collections
 import contextlib
 import contextvars
+import functools
+import importlib
 import os
+import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -19,9 +22,6 @@ from pipeline.targets import Target, installed_cuda_version, require_compiler
 # Newer XLA loads cuDNN to compile a call of it. Under a name that it does not know, it leaves the call as it is.
 _CUDNN_SUFFIX = "$planned" if jax.__version_info__ >= (0, 11) else ""
 _UNLESS_SET = {
-    # Autotuning would choose between Triton and cuBLAS for each matmul. Without it, Triton's take half of the compile,
-    # and some fail. The collectives are the same with either.
-    "xla_gpu_enable_triton_gemm": False,
     "xla_gpu_disable_gpuasm_optimizations": True,  # the machine code is never run
 }
 _NO_GPU = {"xla_gpu_autotune_level": 0}  # autotuning times kernels on the GPU
@@ -31,19 +31,31 @@ COMPILER_OPTIONS: dict[str, Any] = {
     **{name: value for name, value in _UNLESS_SET.items() if name not in os.environ.get("XLA_FLAGS", "")},
 }
 _CUDNN = (9, 10)
+_TILING_FAILED = re.compile(r"triton|gemm|til(e|ing)|shared memory|register|ptxas", re.I)
+_SKIP_CHECK = "JAX_SKIP_CUDA_CONSTRAINTS_CHECK"
 _MOST_KERNEL_BYTES = 2**24  # XLA reads and writes the whole file in each compile
 _gpus: dict[str, Gpu] = {}  # by the name of a target that has devices
 _kernels: contextvars.ContextVar[Path] = contextvars.ContextVar("kernels")
 
 
-def compiled_for_target(lowered: jax.stages.Lowered, own: Mapping[str, Any] = {}) -> jax.stages.Compiled:
+def compiled_for_target(
+    lowered: jax.stages.Lowered, own: Mapping[str, Any] = {}, devices: tuple[jax.Device, ...] | None = None
+) -> jax.stages.Compiled:
+    """`devices` are for a program that was lowered on an abstract mesh."""
     options = {**COMPILER_OPTIONS, **own, **_NO_GPU}
+    lowered = private_jax.with_compiler_of(devices[0], lowered) if devices else lowered
     if kernels := _kernels.get(None):
         if kernels.exists() and kernels.stat().st_size > _MOST_KERNEL_BYTES:
             kernels.unlink()
         options["xla_gpu_kernel_cache_file"] = str(kernels)
     with private_jax.cudnn_calls_renamed(_CUDNN_SUFFIX):
-        return lowered.compile(options)
+        try:
+            return lowered.compile(options, device_assignment=devices)
+        except jax.errors.JaxRuntimeError as error:
+            if not _TILING_FAILED.search(str(error)):
+                raise
+        # Only Triton's default tiles are tried here. Autotuning would go on to others, and to cuBLAS.
+        return lowered.compile(options | {"xla_gpu_enable_triton_gemm": False}, device_assignment=devices)
 
 
 @contextlib.contextmanager
@@ -67,6 +79,7 @@ def target_devices(target: Target, count: int, gpus_per_node: int | None = None)
     _gpus[target.name] = gpu_of(target)
     per_node = min(count, gpus_per_node or target.gpus_per_node)
     nodes = -(-count // per_node)
+    _register_plugin()
     topology = topologies.get_topology_desc(
         target.name, "cuda", target_config=_target_config(target), topology=f"1x{nodes}x{per_node}"
     )
@@ -82,6 +95,19 @@ def gpu_of(target: Target) -> Gpu:
 def posing_for(target: Target | None) -> contextlib.AbstractContextManager[None]:
     """Around the user's code where it may run outside `tracing_for`."""
     return posing_as(gpu_of(target)) if target and target.platform == "gpu" else contextlib.nullcontext()
+
+
+@functools.cache
+def _register_plugin() -> None:
+    """Unless JAX_PLATFORMS rules a GPU out, JAX refuses a plugin without NVIDIA's libraries. A compile needs none."""
+    if private_jax.compiles_for("cuda"):
+        return
+    jax.devices()  # first, so that the plugin is not chosen to run the caller's own work
+    os.environ[_SKIP_CHECK] = "1"
+    try:
+        importlib.import_module(f"jax_plugins.xla_cuda{installed_cuda_version()}").initialize()
+    finally:
+        del os.environ[_SKIP_CHECK]
 
 
 def is_absent(mesh: jax.sharding.Mesh) -> bool:

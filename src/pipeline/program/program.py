@@ -28,6 +28,10 @@ class Leaf:
     def bytes(self) -> int:
         return size_in_bytes(self.type.shape, self.type.dtype)
 
+    @property
+    def on_host(self) -> bool:
+        return self.sharding is not None and self.sharding.memory_kind in ("pinned_host", "unpinned_host")
+
     def with_spec(self, mesh: AbstractMesh, spec: PartitionSpec | None) -> "Leaf":
         kind = None if self.sharding is None else self.sharding.memory_kind
         return replace(self, sharding=None if spec is None else NamedSharding(mesh, spec, memory_kind=kind))

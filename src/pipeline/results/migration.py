@@ -22,7 +22,7 @@ ADDED: dict[str, dict[str, object]] = {
         "loops": None,
     },
     "step": {"note": None},
-    "memory": {"at_peak": None},
+    "memory": {"host_bytes": None, "at_peak": None},
     "memory.at_peak": _ORIGIN,
     "traffic": {"scope": None, "iteration_bytes": None},
     "check": {"precision": None, "widened_from": [], "resolution": None, "note": None, "compared": None},

@@ -81,6 +81,9 @@ class CodeOrigin(TypedDict):
     scope: str | None  # the name stack, "block_0/gate"; for several operations, a * stands for what differs
 
 
+CLOSED_OVER = "closed-over arrays"  # the name of that part
+
+
 class MemoryPart(CodeOrigin):
     """A part of a device's memory at the peak. Only temporaries have an origin."""
 
@@ -91,7 +94,8 @@ class MemoryPart(CodeOrigin):
 
 
 class Memory(TypedDict):
-    per_device_bytes: int | None  # the compiler's: arguments + outputs + temporaries - aliases
+    per_device_bytes: int | None  # inputs, read or not + closed-over arrays + outputs + temporaries - aliases
+    host_bytes: int | None  # what a GPU keeps in pinned_host besides
     temporary_bytes: int | None
     unplaced_bytes: int | None  # unsharded inputs that the first device holds besides
     unsharded_bytes: int | None  # a plan of a large program leaves it out if the inputs alone overfill a GPU
@@ -183,7 +187,7 @@ class Unmodelled(TypedDict):
     source: str | None
 
 
-Limit = Literal["arithmetic", "memory", "launches", "node", "network"]
+Limit = Literal["arithmetic", "memory", "launches", "node", "network", "host"]
 LIMITS: tuple[Limit, ...] = get_args(Limit)
 
 
@@ -192,7 +196,7 @@ class Predicted(TypedDict):
 
     time_s: float  # compute_s + exposed_s
     compute_s: float
-    communication_s: float  # all collectives, hidden or not
+    communication_s: float  # all collectives and copies to or from the host, hidden or not
     exposed_s: float  # the part of the communication that kernels do not hide
     flops: float
     utilization: float  # their rate, as a share of the GPU's peak for their types

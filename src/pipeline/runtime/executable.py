@@ -13,6 +13,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 from jax.sharding import Mesh, NamedSharding
 
+from pipeline.hlo.memory import CompiledMemory, compiled_memory
 from pipeline.program import meshes
 from pipeline.program.compilation import compile_program, in_mesh
 from pipeline.program.program import Leaf, Program, output_paths
@@ -100,6 +101,19 @@ class Executable:
             meshes.size_in_bytes(sharding.shard_shape(leaf.shape), leaf.dtype)
             for leaf, sharding in zip(self.inputs.leaves, self.shardings, strict=True)
         )
+
+    def memory(self, compiled: jax.stages.Compiled) -> CompiledMemory | None:
+        if (memory := compiled_memory(compiled)) is None:
+            return None
+        structure: Any = compiled.in_tree
+        taken = structure.flatten_up_to(compiled.input_shardings)
+        if not self.takes_inputs or len(taken) != len(self.leaves):
+            return memory
+        unread = {False: 0, True: 0}  # by whether it lies on the host
+        for leaf, sharding, chosen in zip(self.leaves, self.shardings, taken, strict=True):
+            if chosen is None:
+                unread[leaf.on_host] += meshes.size_in_bytes(sharding.shard_shape(leaf.type.shape), leaf.type.dtype)
+        return replace(memory, unread=unread[False], on_host=memory.on_host + unread[True])
 
     def in_mesh(self) -> AbstractContextManager[None]:
         return in_mesh(self.mesh)

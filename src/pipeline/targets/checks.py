@@ -13,7 +13,7 @@ from pipeline.wording import listed, suggestion
 
 _KEYS = [field.name for field in dataclasses.fields(Target)]
 _COUNTS_OF_64_BITS = {"device_memory_size", "memory_bandwidth", "l2_cache_size"}
-_LINKS = ("node_bandwidth", "network_bandwidth")
+_LINKS = ("node_bandwidth", "network_bandwidth", "host_bandwidth")
 _SLOWEST_LINK = 10_000  # bytes a second; less is a figure in GB/s that lost its unit
 _RATE = re.compile(r"(\d+(?:_\d+)*\.?\d*(?:e\+?\d{1,2})?) ?(?:([kmgt])(i?))?(b|bits?|bytes?)?(/s|ps)?", re.I | re.A)
 

@@ -59,6 +59,7 @@ class Target:
     switch_speedup: float | None = _key("rate")
     both_links_share: float | None = _key("rate")
     collective_cores: int | None = _key("rate")
+    host_bandwidth: float | None = None  # without it, only a copy to or from the host has no time
     measured: Measured | None = dataclasses.field(default=None, hash=False)
 
     @property

@@ -15,24 +15,25 @@ from jax.sharding import PartitionSpec as P
 from pipeline.drivers import driver_version, plugin_version
 
 MESH = {"node": 1, "gpu": -1}
+DONATE = (0,)  # a GPU sums in place, so it would first copy an input that it must keep
 
 
 def build(mesh: Mesh, notes: str, across: bool) -> dict[str, object]:
     if mesh.size == jax.device_count():
         _note_rank(Path(notes))
-    axis, rows = ("node", P(None, "gpu")) if across else ("gpu", P("node"))
+    axis, blocks = "node" if across else "gpu", P("node", "gpu")
 
     def make_inputs(size: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((mesh.shape["node"], mesh.shape["gpu"], size), jnp.float32)
 
     summed: Callable[[jax.Array], jax.Array] = jax.shard_map(
-        lambda block: jax.lax.psum(block, axis), mesh=mesh, in_specs=P("node", "gpu"), out_specs=rows
+        lambda block: jax.lax.psum(block, axis), mesh=mesh, in_specs=blocks, out_specs=blocks
     )
     return {
         "make_inputs": make_inputs,
         "fn": summed,
-        "in_specs": P("node", "gpu"),
-        "reference": lambda whole: whole.sum(0 if across else 1, keepdims=True),
+        "in_specs": blocks,
+        "reference": lambda whole: jnp.broadcast_to(whole.sum(0 if across else 1, keepdims=True), whole.shape),
     }
 
 

@@ -57,7 +57,13 @@ def virtual_sentences(points: Sequence[Record]) -> list[str]:
 
 def measurement_caveats(points: Sequence[Record]) -> list[str]:
     timed = eligible(points)
-    sentences = [*_precision(timed), *_near_ties(timed), *_smaller_checks(timed), *_noise(timed)]
+    sentences = [
+        *_precision(timed),
+        *_near_ties(timed),
+        *_smaller_checks(timed),
+        *_noise(timed),
+        *_empty_profiles(timed),
+    ]
     kinds, apart = device_kinds(timed), []
     if different_operations(points) and not all(has_interval(time_of(point)) for point in timed):
         sentences.append("Some of these figures rest on too few samples for an interval; raise timing.samples.")
@@ -117,6 +123,12 @@ def _near_ties(timed: list[Record]) -> list[str]:
 def _smaller_checks(timed: list[Record]) -> list[str]:
     count = sum(point["check"] is not None and point["check"]["size"] != point["size"] for point in timed)
     return [f"For {counted(count, 'point')}, the result was checked at a smaller size than was timed."] if count else []
+
+
+def _empty_profiles(timed: list[Record]) -> list[str]:
+    count = sum(bool(point["trace"] and point["collectives"] is not None and not point["profile"]) for point in timed)
+    why = "it was cut short, or on a GPU the profiler could not load CUPTI, which the point's log would say"
+    return [f"For {counted(count, 'point')}, the profiler's trace gives no times: {why}."] if count else []
 
 
 def _noise(timed: list[Record]) -> list[str]:

@@ -39,6 +39,7 @@ _LIMITS: dict[Limit, str] = {
     "launches": "kernel launches",
     "node": "communication within nodes",
     "network": "communication between nodes",
+    "host": "copies to and from the host",
 }
 
 

@@ -8,7 +8,7 @@ from pipeline.findings.diagnosis import Diagnosis, Fix, Proposal, advised, part_
 from pipeline.findings.inputs import compiled_bytes, shard_bytes
 from pipeline.findings.rules import donation_unused, full_gather, gathers_saved, output_replicated, state_replicated
 from pipeline.results.origins import lines_of
-from pipeline.results.records import MemoryPart, Record, fits, needed_bytes
+from pipeline.results.records import CLOSED_OVER, MemoryPart, Record, fits, needed_bytes
 from pipeline.wording import counted, format_bytes
 
 if TYPE_CHECKING:
@@ -46,6 +46,8 @@ def detect(record: Record) -> Iterator[Diagnosis]:
 
 
 def _advice(part: MemoryPart, record: Record) -> str:
+    if part["name"] == CLOSED_OVER:
+        return "Pass them as arguments, which can be sharded."
     for cause in (cause for detect_cause in _CAUSES[part["what"]] for cause in detect_cause(record)):
         if cause.code != "full_gather" or cause.source == part["source"]:
             return f"Start with {cause.code} at {subject(record, cause.source)}."

@@ -80,6 +80,8 @@ class Result:
         if need is not None:
             limit = record["memory"]["limit_bytes"]
             facts.append(f"each needs {format_bytes(need)}" + (f" of {format_bytes(limit)}" if limit else ""))
+        if on_host := record["memory"]["host_bytes"]:
+            facts.append(f"keeps {format_bytes(on_host)} on the host")
         if self.sent_bytes is not None:
             facts.append(f"sends {format_bytes(self.sent_bytes) if self.sent_bytes else 'nothing'}")
         if predicted := record["predicted"]:

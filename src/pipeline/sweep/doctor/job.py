@@ -92,7 +92,10 @@ def _collective(record: Record, card: str) -> Line:
 
 
 def _usual_rate(card: str, link: str) -> float | None:
-    for word in card.lower().replace("-", " ").split():
+    words = card.lower().replace("-", " ").split()
+    if {"pcie", "nvl"}.intersection(words):  # the targets are SXM cards, whose links are others
+        return None
+    for word in words:
         try:
             rate: float | None = getattr(builtin_target(word), link)
         except UsageError:
