@@ -31,6 +31,7 @@ timing:
 timeout_s: 600
 device_memory: null
 profile: false
+vary_inputs: true
 search:
   keep: 5
   budget_s: null

@@ -254,4 +254,5 @@ class Config:
     out: str | None = key(optional(text))
     tracking: Tracking = key(lambda value: schema.build(Tracking, value, "tracking."))
     profile: bool = key(schema.flag, default=False)
+    vary_inputs: bool = key(schema.flag, default=True)
     search: SearchConfig = key(lambda value: schema.build(SearchConfig, value, "search."), default=SearchConfig())

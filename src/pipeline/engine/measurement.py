@@ -7,9 +7,9 @@ from typing import NamedTuple, Protocol
 from pipeline.engine.tasks import Description, Task
 from pipeline.failures import Failure, PointEndedError, describe_error
 from pipeline.findings.reading import Compilation
-from pipeline.numerics.checking import Verdict
 from pipeline.numerics.comparison import Comparison
 from pipeline.numerics.problem import Candidate
+from pipeline.numerics.verdicts import Verdict
 from pipeline.results.records import ArrayInfo, LineTime, Record, Remedy, Time, Transfer
 from pipeline.runtime.executable import Executable
 from pipeline.runtime.outputs import Output
@@ -62,6 +62,7 @@ class Measurement:
     outputs: list[Output] | None = None  # from the call until they have been localized
     comparison: Comparison | None = None  # likewise
     verdict: Verdict | None = None
+    on_given_inputs: Verdict | None = None  # what stands if varied ones show nothing
     time: Time | None = None
     profile: Profile | None = None
     failure: Failure | None = None

@@ -19,6 +19,7 @@ from pipeline.findings import fixes
 from pipeline.findings.reading import read_executable
 from pipeline.localize import localize
 from pipeline.numerics.checking import check
+from pipeline.numerics.varied_checks import check_varied
 from pipeline.program import meshes
 from pipeline.results.location import LOCATING
 from pipeline.results.points import SCRIPT_STAGE
@@ -55,6 +56,8 @@ def to_check(task: Task) -> list[Stage]:
         Stage("calling", _observe_call),
         Stage("checking", _check),
         Stage(LOCATING, lambda m: _localize(m, deadline - time.monotonic())),
+        Stage("checking", lambda m: _check_varied(m, deadline - time.monotonic())),
+        Stage(LOCATING, lambda m: _localize_varied(m, deadline - time.monotonic())),
         *([Stage(SCRIPT_STAGE, functools.partial(_with_own_failure, task.own_failure))] if task.own_failure else []),
     ]
 
@@ -135,7 +138,7 @@ def _with_unsharded_bytes(m: Measurement) -> Measurement:
 def _prepare_inputs_and_reference(m: Measurement) -> Measurement:
     """These compile side by side, and have all ended before anything is timed."""
     problem = m.candidate.problem
-    needs_reference = not problem.has_cached_outputs  # first: those may bring what makes the inputs
+    needs_reference = not problem.has_cached_outputs()  # first: those may bring what makes the inputs
     problem.input_cache.prepare(m.executable)
     if needs_reference and problem.ranks.leads:
         problem.reference.prepare_inputs()
@@ -152,7 +155,12 @@ def _require_room(m: Measurement) -> Measurement:
     needs = {"It": _running_bytes(m), "Making its inputs": context.input_cache.making_bytes(m.executable)}
     for what, need in context.ranks.broadcast(needs).items():
         if need > room:
-            shared = ", as its share of this machine's free memory" if room != context.site.limit_bytes else ""
+            why = (
+                "beside the caller's arrays"
+                if context.site.held_bytes
+                else "as its share of this machine's free memory"
+            )
+            shared = f", {why}" if room != context.site.limit_bytes else ""
             error = PointError(f"{what} needs {format_bytes(need)} on a device that has {format_bytes(room)}{shared}.")
             return replace(m, lacking_room_bytes=room, failure=describe_error(error, "fitting", 0))
     return m
@@ -196,7 +204,28 @@ def _localize(m: Measurement, remaining_s: float) -> Measurement:
     if verdict and m.comparison:
         expected = m.description.expected if m.description else ()
         verdict = localize(verdict, m.comparison, m.outputs or [], expected, remaining_s)
-    return replace(m, verdict=verdict, outputs=None, comparison=None)
+    agrees = verdict and m.comparison and not m.comparison.suspicion and verdict.reason in (None, verdict.doubt)
+    return replace(
+        m, verdict=verdict, outputs=None, comparison=m.comparison.bare() if m.comparison and agrees else None
+    )
+
+
+def _check_varied(m: Measurement, remaining_s: float) -> Measurement:
+    if m.verdict is None or m.comparison is None:
+        return m
+    verdict, comparison = check_varied(m.verdict, m.comparison, remaining_s)
+    return replace(m, verdict=verdict, comparison=comparison, on_given_inputs=m.verdict)
+
+
+def _localize_varied(m: Measurement, remaining_s: float) -> Measurement:
+    verdict, given = m.verdict, m.on_given_inputs
+    if verdict and given and m.comparison and verdict.status == "wrong":
+        verdict = replace(localize(verdict, m.comparison, [], (), remaining_s), not_finite=given.not_finite)
+        is_tie = verdict.excuse and verdict.excuse["kind"] == "near_tie"
+        # What ties explained on the given inputs, they may well explain here too.
+        if is_tie or (given.excuse and verdict.location and verdict.location["untold"]):
+            verdict = given
+    return replace(m, verdict=verdict, comparison=None)
 
 
 def _with_own_failure(failure: PointError, m: Measurement) -> Measurement:

@@ -13,6 +13,7 @@ from jax.tree_util import PyTreeDef
 from pipeline import ownership, private_jax
 from pipeline.program import meshes
 from pipeline.program.compilation import in_mesh
+from pipeline.program.device_counts import with_permutations_for_one
 from pipeline.program.equations import OWN_BACKWARD
 from pipeline.program.program import Leaf, Program, argument_positions, output_paths, type_of
 from pipeline.program.refs import without_refs
@@ -40,7 +41,8 @@ def trace(
         Leaf(path, type_of(aval)).with_spec(abstract, spec)
         for path, aval, spec in zip(output_paths(results), jaxpr.out_avals, specs, strict=True)
     )
-    return without_refs(Program(jaxpr, abstract, tuple(leaves), outputs, in_tree, jax.tree.structure(results), options))
+    program = Program(jaxpr, abstract, tuple(leaves), outputs, in_tree, jax.tree.structure(results), options)
+    return without_refs(with_permutations_for_one(program) if mesh and mesh.size == 1 else program)
 
 
 def input_leaves(

@@ -11,9 +11,9 @@ from jax.sharding import AbstractMesh
 from pipeline.engine import stages
 from pipeline.engine.measurement import Measurement, run_stages
 from pipeline.engine.tasks import Description, Task
-from pipeline.frontends.baselines import as_written
 from pipeline.layouts.anatomy import Anatomy
 from pipeline.layouts.layout import Layout
+from pipeline.numerics.baselines import as_written
 from pipeline.numerics.problem import Candidate, Problem
 from pipeline.numerics.reference import Computation
 from pipeline.program.compilation import in_mesh

@@ -21,9 +21,9 @@ from pipeline.localize.simulator import MeshSimulator
 from pipeline.localize.steps import Body, steps_of
 from pipeline.localize.ties import Ties, near_ties
 from pipeline.numerics import tolerance
-from pipeline.numerics.checking import Verdict
 from pipeline.numerics.comparison import Comparison
 from pipeline.numerics.reference_outputs import ReferenceOutputs
+from pipeline.numerics.verdicts import Verdict
 from pipeline.program.graph import flatten
 from pipeline.program.meshes import abstract
 from pipeline.program.program import Program

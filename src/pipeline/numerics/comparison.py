@@ -7,7 +7,7 @@ from pipeline.numerics.problem import Candidate, Problem
 from pipeline.numerics.reference_outputs import ReferenceOutputs
 from pipeline.numerics.tolerance import Rule
 from pipeline.numerics.verify import Judgement, judge, mismatch
-from pipeline.program.dtypes import DType
+from pipeline.program.dtypes import Precision
 from pipeline.program.upcast import Upcast
 from pipeline.runtime.executable import Executable
 from pipeline.runtime.outputs import Output
@@ -23,9 +23,11 @@ class Comparison:
     answer: ReferenceOutputs | None
     rule: Rule = field(default_factory=Rule)
     judgement: Judgement = field(default_factory=lambda: Judgement("unchecked"))
-    low_precision_types: tuple[DType, ...] = ()  # the computation's, coarsest first
+    low_precision_types: tuple[Precision, ...] = ()  # the computation's, coarsest first
     upcast: Upcast | None = None  # that made `executable`
     note: str | None = None  # what kept the check from being finer
+    as_written_error: float = 0.0  # of an upcast one's original, as a part of an output's largest value
+    suspicion: str | None = None  # why the reference may be another program
 
     @property
     def problem(self) -> Problem:
@@ -37,9 +39,13 @@ class Comparison:
         return bool(self.low_precision_types) and self.upcast is None
 
     def by(self, rule: Rule) -> "Comparison":
-        ranks = self.problem.ranks
+        ranks, rule = self.problem.ranks, replace(rule, varied=self.problem.variation is not None)
         judgement = mismatch(self.outputs, self.answer, ranks) or judge(self.outputs, self.answer, rule, ranks)
         return replace(self, rule=rule, judgement=judgement)
+
+    def bare(self) -> "Comparison":
+        """Without the results, which take memory."""
+        return replace(self, outputs=[], answer=None)
 
     def saying(self, **changed: Any) -> "Comparison":
         return replace(self, judgement=replace(self.judgement, **changed))

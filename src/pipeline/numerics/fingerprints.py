@@ -15,7 +15,7 @@ import numpy as np
 
 from pipeline.numerics.comparison import Comparison
 from pipeline.numerics.problem import Candidate, Problem
-from pipeline.program.dtypes import DType, epsilon, float_bits, upcast_type
+from pipeline.program.dtypes import Precision, epsilon, float_bits, upcast_type
 from pipeline.program.perturb import mixed
 from pipeline.results.records import Fingerprint, Fingerprints
 from pipeline.runtime.outputs import Array, Bounds, Output, Shard, to_host
@@ -65,7 +65,9 @@ def of_comparison(comparison: Comparison) -> list[Fingerprint]:
     return prints
 
 
-def unjudged(outputs: Sequence[Output], low_precision_types: Sequence[DType], ranks: ProcessGroup) -> list[Fingerprint]:
+def unjudged(
+    outputs: Sequence[Output], low_precision_types: Sequence[Precision], ranks: ProcessGroup
+) -> list[Fingerprint]:
     """With nothing known of the rounding, half of the digits are put down to it."""
     prints = []
     for output, sketch in zip(outputs, _sketches(outputs, ranks), strict=True):

@@ -1,12 +1,14 @@
 """The verdict on a workload that computes in 16 bits or fewer. docs/checking.md gives the reasons."""
 
+from collections.abc import Hashable
 from dataclasses import replace
 from itertools import chain, islice
 from typing import Literal
+from weakref import WeakKeyDictionary
 
 from pipeline.failures import first_line
 from pipeline.hlo.memory import compiled_memory
-from pipeline.numerics import residual_rounding
+from pipeline.numerics import added_rounding, residual_rounding
 from pipeline.numerics.check_options import CompilerOptions, options_for_a_copy_of
 from pipeline.numerics.comparison import Comparison, run
 from pipeline.numerics.one_device import is_out_of_memory
@@ -24,6 +26,8 @@ from pipeline.wording import listed
 _GROWTH = 2.5
 _MOST_SIZES = 3
 
+_upcast_copies: WeakKeyDictionary[Executable, dict[Hashable, tuple[Executable, Upcast]]] = WeakKeyDictionary()
+
 
 class _CannotUpcastError(Exception):
     """Raised on every rank alike. Its text completes "It was not upcast, since"."""
@@ -40,13 +44,20 @@ def decide(real: Comparison) -> Comparison:
         wide = _in_float32(real)
     except _CannotUpcastError as error:
         return _not_upcast(real, str(error))
-    if wide.judgement.status != "ok":
+    variation = real.problem.variation
+    if wide.judgement.status != "ok" or (variation and not variation.is_gentle):  # which may overflow its types
         return wide
-    if real.answer and wide.answer and wide.problem is real.problem:
-        real.answer.learn_from(wide.answer.outputs, real.answer.truth, 16)
+    exact = wide.answer.outputs if wide.answer and wide.problem is real.problem else None
+    if real.answer and exact:
+        real.answer.learn_from(exact, real.answer.truth, 16)
     coarse = real.by(_rule(real, "coarse"))
     if coarse.judgement.status == "ok":
-        return wide
+        if not (excess := ranks.broadcast(added_rounding.excess(coarse, exact) if ranks.leads else None)):
+            leaves = [
+                leaf for leaf in coarse.judgement.leaves.values() if leaf.allowed is not None and leaf.extent.largest
+            ]
+            return replace(wide, as_written_error=max((x.gap.largest / x.extent.largest for x in leaves), default=0.0))
+        coarse = coarse.saying(status="wrong", reason=excess, tolerance=None)
     cause = f"In float32 it agrees, so the fault is in how it uses {_names(real)}, such as an overflow or a lost term."
     return coarse.saying(reason=f"{coarse.judgement.reason} {cause}")
 
@@ -68,7 +79,7 @@ def _upcast_at(real: Comparison, candidate: Candidate, options: CompilerOptions)
     ranks, upcast, failure = problem.ranks, Upcast(real.low_precision_types), None
     problem.input_cache.make_room(problem.reference_bytes(_GROWTH))
     try:
-        executable = _compiled(candidate, upcast, options)
+        executable, upcast = _compiled(candidate, upcast, options)
         answer = problem.reference.in_float32 if ranks.leads else None
         memory = compiled_memory(executable.compiled) if executable.compiled else None
         need = memory.total if memory else 0
@@ -96,7 +107,7 @@ def _upcast_at(real: Comparison, candidate: Candidate, options: CompilerOptions)
 
 def _judged(wide: Comparison) -> Comparison:
     def rerun(upcast: Upcast) -> list[Output]:
-        return run(_compiled(wide.candidate, upcast, wide.executable.options), wide.problem)
+        return run(_compiled(wide.candidate, upcast, wide.executable.options)[0], wide.problem)
 
     try:
         wide = wide.by(Rule())
@@ -108,13 +119,16 @@ def _judged(wide: Comparison) -> Comparison:
     return wide.saying(reason=reason and f"With float32 for {_names(wide)}: {reason}")
 
 
-def _compiled(candidate: Candidate, upcast: Upcast, options: CompilerOptions) -> Executable:
-    """As one program, with a variant's `place` and its steps on the host."""
+def _compiled(candidate: Candidate, upcast: Upcast, options: CompilerOptions) -> tuple[Executable, Upcast]:
+    """As one program, with a variant's `place` and its steps on the host. The pass has seen its constants."""
     real = candidate.executable
-    executable = Executable.of(upcast.apply(real.sharded_program), real.inputs, real.mesh)
-    executable.options = options
-    executable.compile()
-    return executable
+    made = _upcast_copies.setdefault(real, {})
+    if upcast.key not in made:
+        executable = Executable.of(upcast.apply(real.sharded_program), real.inputs, real.mesh)
+        executable.options = options
+        executable.compile()
+        made[upcast.key] = executable, upcast
+    return made[upcast.key]
 
 
 def _not_upcast(real: Comparison, why: str) -> Comparison:

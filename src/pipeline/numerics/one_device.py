@@ -1,9 +1,10 @@
 """A function of the inputs on one device: compiled if it can be traced, else called with NumPy arrays."""
 
 import contextlib
+import math
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from functools import cached_property
 
 import jax
@@ -13,12 +14,11 @@ from pipeline.failures import first_line
 from pipeline.numerics.check_options import options_for_a_copy_of
 from pipeline.program import regroup
 from pipeline.program.compilation import UNTUNED
-from pipeline.program.dtypes import DType, is_key, is_low_precision
+from pipeline.program.dtypes import Precision, is_key, is_low_precision
 from pipeline.program.upcast import Upcast, low_precision_types
+from pipeline.program.uses import Uses
 from pipeline.runtime.executable import Executable
 from pipeline.runtime.outputs import Output
-
-_PRODUCTS: dict[int, regroup.Products] = {2: "exact", 3: "tf32"}  # by regrouping
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -39,7 +39,7 @@ class OneDevice:
 
     def __init__(self, executable: Executable, upcast: Upcast | None = None) -> None:
         self.executable, self.upcast = executable, upcast
-        self._regrouped: dict[regroup.Products, Executable] = {}
+        self._upcast: dict[Hashable, OneDevice] = {}
         memory = executable.memory(executable.compiled) if executable.compiled else None
         self.compiled_bytes = memory.total if memory else None
         self.output_bytes = memory.outputs if memory else executable.inputs.total_bytes
@@ -61,35 +61,46 @@ class OneDevice:
         return made
 
     @cached_property
-    def low_precision_types(self) -> set[DType]:
+    def low_precision_types(self) -> set[Precision]:
         if self.executable.compiled or self.too_big:
             return low_precision_types(self.executable.program.jaxpr)
         return {leaf.dtype for leaf in self.executable.inputs.leaves if is_low_precision(leaf.dtype)}
 
-    def upcast_by(self, upcast: Upcast) -> "OneDevice":
-        real = self.executable
-        executable = Executable.of(upcast.apply(real.program, inputs=True), real.inputs, real.mesh)
-        executable.options = options_for_a_copy_of(real)
-        executable.compile()
-        return OneDevice(executable, upcast)
+    @cached_property
+    def exact_inputs(self) -> Collection[int]:
+        """Those for which it may matter that they are whole numbers."""
+        with contextlib.suppress(Exception):
+            return Uses(self.executable.program.jaxpr).exact
+        return range(len(self.executable.leaves))
 
-    def __call__(self, leaves: Sequence[jax.Array], regrouping: int = 0) -> list[Output]:
+    def upcast_by(self, upcast: Upcast) -> "OneDevice":
+        if upcast.key not in self._upcast:
+            real = self.executable
+            executable = Executable.of(upcast.apply(real.program, inputs=True), real.inputs, real.mesh)
+            executable.options = options_for_a_copy_of(real)
+            executable.compile()
+            self._upcast[upcast.key] = OneDevice(executable, upcast)
+        return self._upcast[upcast.key]
+
+    def __call__(self, leaves: Sequence[jax.Array], regrouping: int = 0, room_bytes: float = math.inf) -> list[Output]:
         real = self.executable
         if real.compiled is None:
             with real.in_mesh():
                 return real.outputs(self._eagerly(leaves, in_float64=regrouping > 0))
         if not regrouping:
             return real.outputs(real.run(tuple(leaves)))
-        # A GPU multiplies float32 matrices in TF32 or not, depending on their shapes.
-        products = _PRODUCTS.get(regrouping) if regroup.has_tf32() and not self.upcast else None
-        if products not in self._regrouped:
-            regrouped = Executable.of(
-                regroup.regroup(real.program.without_donation(), products), real.inputs, real.mesh
-            )
-            regrouped.options = real.options if self.upcast else options_for_a_copy_of(real)
-            regrouped.compile()
-            self._regrouped[products] = regrouped
-        return real.outputs(self._regrouped[products].run((*leaves, np.uint32(2 + 2 * regrouping))))
+        memory = self._regrouped.memory(self._regrouped.compiled) if self._regrouped.compiled else None
+        if memory and memory.total > room_bytes:  # a host would end the process, and not raise
+            raise MemoryError
+        return real.outputs(self._regrouped.run((*leaves, np.uint32(2 + 2 * regrouping))))
+
+    @cached_property
+    def _regrouped(self) -> Executable:
+        real = self.executable
+        regrouped = Executable.of(regroup.regroup(real.program.without_donation()), real.inputs, real.mesh)
+        regrouped.options = real.options if self.upcast else options_for_a_copy_of(real)
+        regrouped.compile()
+        return regrouped
 
     def _eagerly(self, leaves: Sequence[jax.Array], *, in_float64: bool) -> object:
         def on_host(leaf: jax.Array) -> object:

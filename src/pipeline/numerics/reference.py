@@ -1,6 +1,9 @@
 """The right answer, computed on one device by rank 0: as it is written, and with its low-precision floats upcast."""
 
+import contextlib
+import copy
 import hashlib
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -10,9 +13,11 @@ import numpy as np
 
 from pipeline.numerics.one_device import OneDevice, is_out_of_memory, needing_float64
 from pipeline.numerics.reference_outputs import ReferenceOutputs
+from pipeline.numerics.traits import Traits, traits_of
 from pipeline.program import perturb
-from pipeline.program.dtypes import DType, epsilon, is_low_precision
+from pipeline.program.dtypes import Precision, epsilon, is_low_precision
 from pipeline.program.upcast import Upcast
+from pipeline.program.uses import Uses
 from pipeline.results.records import Compared
 from pipeline.runtime.executable import Executable
 from pipeline.runtime.input_cache import InputCache
@@ -53,6 +58,7 @@ class Computation:
     tolerance: Mapping[str, float] | None = None
     tolerance_name: str | None = None  # under which the user can give one
     equal_parameters: Mapping[int, str] = field(default_factory=dict)  # of a pmap: see `copies`
+    vary_inputs: bool = True
 
 
 class Reference:
@@ -60,6 +66,15 @@ class Reference:
         self.inputs, self.device, self._input_cache = computation.inputs, device, input_cache
         self._baseline = computation.baseline(device)
         self._given = computation.reference and computation.reference(device)
+
+    def on(self, input_cache: InputCache) -> "Reference":
+        """With other inputs, and the same compiled programs."""
+        self.truth, self.unsharded  # noqa: B018
+        other = copy.copy(self)
+        other._input_cache = input_cache
+        for answer in ("real", "in_float32"):
+            vars(other).pop(answer, None)
+        return other
 
     @property
     def executables(self) -> list[Executable]:
@@ -97,17 +112,38 @@ class Reference:
                 return None
         return digest.hexdigest()
 
+    @cached_property
+    def uses(self) -> list[Uses]:
+        """Of those that can be traced."""
+        found = []
+        for executable in self.executables:
+            with contextlib.suppress(Exception), needing_float64(executable is self._given):
+                found.append(Uses(executable.program.jaxpr))
+        return found
+
+    def traits(self, devices: int) -> list[Traits]:
+        spare = Counter((output.shape, output.dtype) for output in self.real.outputs)
+        spare.subtract((leaf.shape, leaf.dtype) for leaf in self.inputs.leaves)
+        leaves = self.placed(self.truth.executable)
+        return [traits_of(leaf, devices, is_state=spare[leaf.shape, leaf.dtype] >= 0) for leaf in leaves]
+
+    def placed(self, executable: Executable) -> list[jax.Array]:
+        return self._input_cache.placed(executable)
+
     def prepare_inputs(self) -> None:
         self._input_cache.prepare(self._baseline.executable)
 
-    def compute(self) -> None:
-        """If that runs out of memory, `device_bytes` says from then on that it does not fit."""
+    def compute(self, *, may_fail: bool) -> bool:
+        """Whether that worked. If it runs out of memory, `device_bytes` says from then on that it does not fit."""
         try:
             self.real.outputs  # noqa: B018
         except Exception as error:
+            if may_fail:
+                return False
             if not is_out_of_memory(error):
                 raise
             self.truth.too_big = True
+        return True
 
     @property
     def device_bytes(self) -> int:
@@ -124,7 +160,7 @@ class Reference:
         return 4 * self.truth.output_bytes
 
     @cached_property
-    def low_precision_types(self) -> set[DType]:
+    def low_precision_types(self) -> set[Precision]:
         """Those that `fn` or the user's reference holds, as far as can be seen."""
         return self.truth.low_precision_types | self.unsharded.low_precision_types
 
@@ -132,7 +168,7 @@ class Reference:
     def real(self) -> ReferenceOutputs:
         runs = [run for run in dict.fromkeys((self.truth, self.unsharded)) if not (run.too_big or run.obstacle)]
         step = min(max(map(epsilon, self.low_precision_types)), _LARGEST_STEP) if self.low_precision_types else None
-        return ReferenceOutputs(self.truth, lambda: runs, self._leaves, step)
+        return ReferenceOutputs(self.truth, lambda: runs, self._leaves, self._input_cache.room_bytes, step)
 
     @cached_property
     def upcastable(self) -> OneDevice | None:
@@ -149,7 +185,7 @@ class Reference:
             also = self.unsharded is not self.upcastable and self.unsharded.executable.compiled
             return [truth, self.unsharded.upcast_by(Upcast(self.low_precision_types))] if also else [truth]
 
-        return ReferenceOutputs(truth, runs, self._leaves)
+        return ReferenceOutputs(truth, runs, self._leaves, self._input_cache.room_bytes)
 
     def _leaves(self, run: OneDevice) -> list[jax.Array]:
         spare = self.device_bytes + self.inputs.total_bytes <= self._input_cache.room_bytes

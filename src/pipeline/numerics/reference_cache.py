@@ -7,11 +7,13 @@ confirm is held against a reference of its own.
 
 import dataclasses
 import io
+import itertools
+import json
 import socket
 import zipfile
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -20,8 +22,9 @@ from pipeline import provenance
 from pipeline.numerics import tolerance
 from pipeline.numerics.reference import Reference
 from pipeline.numerics.tolerance import Gap
+from pipeline.numerics.traits import Traits
 from pipeline.runtime import generating
-from pipeline.runtime.outputs import Output, Shard
+from pipeline.runtime.outputs import Array, Output, Shard
 
 _MOST_BYTES = 1 << 20  # of outputs, since it stays in the sweep folder
 
@@ -36,13 +39,14 @@ class ReferenceCache:
 
 @dataclass(frozen=True)
 class CachedOutputs:
-    """An `Answer` that knows no noise, and can learn none."""
+    """Reference outputs that know no noise, and can learn none."""
 
     outputs: list[Output]
     sensitivity: dict[str, Gap]
     unsharded_bytes: int
     low_precision_step = None
     input_mass = 0.0
+    lacked_memory = False
 
     @cached_property
     def extents(self) -> list[Gap]:
@@ -55,47 +59,65 @@ class CachedOutputs:
         return False
 
 
-def keep(reference: Reference, cache: ReferenceCache) -> None:
-    """For a reference that has been run."""
-    answer, unsharded_bytes = reference.real, reference.unsharded_bytes
-    if reference.low_precision_types or unsharded_bytes is None or reference.truth.output_bytes > _MOST_BYTES:
-        return
-    arrays = [output.blocks[0].data for output in answer.outputs]
-    plain = all(o.dtype == a.dtype and np.isfinite(a).all() for o, a in zip(answer.outputs, arrays, strict=True))
-    if plain and answer.sensitivity and (identity := reference.identity):
+@dataclass
+class Answers:
+    by_inputs: dict[str, CachedOutputs] = field(default_factory=dict)  # a variation's key, or "" for the given ones
+    traits: list[Traits] = field(default_factory=list)
+    has_news: bool = False
+
+    def add(self, key: str, reference: Reference) -> None:
+        answer, unsharded_bytes = reference.real, reference.unsharded_bytes
+        if reference.low_precision_types or unsharded_bytes is None or reference.truth.output_bytes > _MOST_BYTES:
+            return
+        if any(output.dtype != output.blocks[0].data.dtype for output in answer.outputs):
+            return
+        if key or (all(np.isfinite(output.blocks[0].data).all() for output in answer.outputs) and answer.sensitivity):
+            self.by_inputs[key] = CachedOutputs(answer.outputs, {} if key else answer.sensitivity, unsharded_bytes)
+            self.has_news = True
+
+
+def keep(answers: Answers, reference: Reference, cache: ReferenceCache) -> None:
+    answers.has_news = False
+    if (given := answers.by_inputs.get("")) and (identity := reference.identity):
         content = io.BytesIO()
         np.savez_compressed(
             content,
-            *arrays,
+            *(output.blocks[0].data for each in answers.by_inputs.values() for output in each.outputs),
             allow_pickle=False,
             identity=identity,
-            paths=[output.path for output in answer.outputs],
-            sensitivity=[dataclasses.astuple(answer.sensitivity.get(output.path, Gap())) for output in answer.outputs],
-            unsharded_bytes=unsharded_bytes,
+            inputs=list(answers.by_inputs),
+            traits=json.dumps(list(map(dataclasses.astuple, answers.traits))),
+            paths=[output.path for output in given.outputs],
+            sensitivity=[dataclasses.astuple(given.sensitivity.get(output.path, Gap())) for output in given.outputs],
+            unsharded_bytes=given.unsharded_bytes,
             generator=np.frombuffer(generating.packed(reference.inputs, reference.device), np.uint8),
             compiled_by=_compiler(),
         )
         cache.put(content.getvalue())
 
 
-def recall(reference: Reference, cache: ReferenceCache) -> CachedOutputs | None:
+def recall(reference: Reference, cache: ReferenceCache) -> Answers | None:
     if cache.content is None:
         return None
     try:
         kept = dict(np.load(io.BytesIO(cache.content)))
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):  # a lost node can leave a stump
         return None
-    if kept["identity"].item() != reference.identity or "sensitivity" not in kept:  # as another version wrote it
+    if kept["identity"].item() != reference.identity or "traits" not in kept:  # as another version wrote it
         return None
-    if kept.get("compiled_by") == _compiler() and kept["generator"].size:
+    if kept["compiled_by"] == _compiler() and kept["generator"].size:
         generating.unpack(kept["generator"].tobytes(), reference.inputs, reference.device)
-    arrays = {path: kept[f"arr_{position}"] for position, path in enumerate(kept["paths"].tolist())}
-    outputs = [
-        Output(path, data.shape, data.dtype, None, [Shard("device 0", tuple((0, n) for n in data.shape), data)])
-        for path, data in arrays.items()
-    ]
-    sensitivity = {path: Gap(*pair) for path, pair in zip(arrays, kept["sensitivity"].tolist(), strict=True)}
-    return CachedOutputs(outputs, sensitivity, kept["unsharded_bytes"].item())
+    paths, arrays = kept["paths"].tolist(), (kept[f"arr_{position}"] for position in itertools.count())
+    sensitivity = {path: Gap(*pair) for path, pair in zip(paths, kept["sensitivity"].tolist(), strict=True)}
+    by_inputs = {
+        key: CachedOutputs([_whole(path, next(arrays)) for path in paths], sensitivity, kept["unsharded_bytes"].item())
+        for key in kept["inputs"].tolist()
+    }
+    return Answers(by_inputs, [Traits(*fields) for fields in json.loads(kept["traits"].item())])
+
+
+def _whole(path: str, data: Array) -> Output:
+    return Output(path, data.shape, data.dtype, None, [Shard("device 0", tuple((0, n) for n in data.shape), data)])
 
 
 def _compiler() -> str:

@@ -11,7 +11,7 @@ import numpy as np
 
 from pipeline.failures import first_line
 from pipeline.numerics import tolerance
-from pipeline.numerics.one_device import OneDevice
+from pipeline.numerics.one_device import OneDevice, is_out_of_memory
 from pipeline.numerics.tolerance import Gap, Noise
 from pipeline.program import perturb
 from pipeline.program.dtypes import DType, epsilon, float_bits
@@ -34,9 +34,12 @@ class ReferenceOutputs:
         truth: OneDevice,
         runs: Callable[[], Sequence[OneDevice]],
         inputs: Callable[[OneDevice], list[jax.Array]],
+        room_bytes: int,
         low_precision_step: float | None = None,
     ) -> None:
         self.truth, self._runs, self._inputs = truth, runs, inputs
+        self._room_bytes = room_bytes
+        self.lacked_memory = False  # for a probe, so that the noise may be larger than is known
         self.low_precision_step = low_precision_step  # the epsilon of its coarsest type under 32 bits, if any
         self._noise: dict[str, Noise] = {}
         self._probes: Counter[int] = Counter()  # by the width of the floats that they were for
@@ -59,12 +62,15 @@ class ReferenceOutputs:
         if bits is None or (number := self._probes[bits]) == _PROBES:
             return False
         self._probes[bits] += 1
+        regrouping = max(0, number + 1 + _REGROUPED - _PROBES)
         for run in self._runs():
             try:
                 arguments = self.arguments(run, perturb_from=bits, salt=number)
-                self.learn_from(run(arguments, max(0, number + 1 + _REGROUPED - _PROBES)), run, bits)
+                self.learn_from(run(arguments, regrouping, self._room_bytes), run, bits)
             except Exception as error:  # the tolerance then stays as tight as it was
-                print(f"A probe of the rounding noise failed: {first_line(error)}", file=sys.stderr)
+                self.lacked_memory |= is_out_of_memory(error)
+                if not is_out_of_memory(error):
+                    print(f"A probe of the rounding noise failed: {first_line(error)}", file=sys.stderr)
         return True
 
     def learn_from(self, outputs: list[Output], run: OneDevice, bits: int) -> None:
@@ -75,10 +81,13 @@ class ReferenceOutputs:
         shapes = {output.path: output.shape for output in self.outputs if self._rounding_bits(output.dtype) == bits}
         for output in outputs:
             if shapes.get(output.path) == output.shape:
-                moved = tolerance.distance(output.blocks[0].data, self._undisturbed[run][output.path])
-                moved = np.where(np.isfinite(moved), moved, 0).astype(np.float64 if bits == 64 else np.float32)
                 known = self._noise.get(output.path)
-                self._noise[output.path] = Noise(np.asarray(np.maximum(moved, known.elements) if known else moved))
+                furthest = known.elements if known else np.zeros(output.blocks[0].data.shape, f"f{max(bits, 32) // 8}")
+                ours, theirs = output.blocks[0].data.reshape(-1), self._undisturbed[run][output.path].reshape(-1)
+                for part in tolerance.chunks(ours.size):
+                    moved, most = tolerance.distance(ours[part], theirs[part]), furthest.reshape(-1)[part]
+                    np.maximum(most, moved.clip(max=np.finfo(most.dtype).max), out=most, where=np.isfinite(moved))
+                self._noise[output.path] = Noise(furthest)
 
     @cached_property
     def sensitivity(self) -> dict[str, Gap]:
@@ -103,7 +112,7 @@ class ReferenceOutputs:
             # Narrower inputs are exact as far as a wider result is concerned.
             if (float_bits(leaf.dtype) or 0) >= (perturb_from or 0) and not leaf.weak_type:
                 step = self.low_precision_step or units * epsilon(leaf.dtype)
-                leaves[position] = perturb.perturbed(leaf, salt, step)
+                leaves[position] = perturb.perturbed(leaf, salt, step, keep_whole=position in run.exact_inputs)
         return leaves
 
     def _rounding_bits(self, dtype: DType) -> int | None:

@@ -19,7 +19,10 @@ NOISE_FACTOR = 4
 _OWN_NOISE_FACTOR = 1000
 # In low precision, rounding carries no more than this share of the elements beyond this many times their own noise.
 _STRAYS, _CLOSE_NOISE_FACTOR = 0.02, 1.5
-_CHUNK = 1 << 20
+# Varied inputs are compared many times, and nobody chose them to be well conditioned.
+_VARIED_FACTOR, _VARIED_STRAYS = 8, 0.001
+_LOW_PRECISION = ("coarse", "loose", "close")
+_CHUNK = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,10 @@ class Noise:
     @cached_property
     def largest(self) -> float:
         return float(self.elements.max(initial=0))
+
+    @cached_property
+    def moved(self) -> int:
+        return int(np.count_nonzero(self.elements))
 
     @cached_property
     def typical(self) -> float:
@@ -49,17 +56,29 @@ class Rule:
     kind: Literal["full", "fixed", "coarse", "loose", "close"] = "full"
     rtol: float = 0.0  # the user's, or the low-precision type's epsilon
     atol: float = 0.0
+    varied: bool = False
 
     def strays(self, elements: int) -> int:
         """How many of a block's elements may be beyond their allowance."""
         return max(1, int(_STRAYS * elements)) if self.kind == "close" else 0
 
+    def flips(self, elements: int, noise: Noise | None) -> int:
+        """The same for a leaf of integers. Others than those that were seen to move may, but no more of them."""
+        moved = noise.moved if noise and self.kind in _LOW_PRECISION else 0
+        return max(moved, int(_VARIED_STRAYS * elements) if self.varied else 0)
+
     def allowance(self, expected: Array, noise: Noise | None, own: Array | None, scale: float = 0.0) -> Array:
         """`own` is the noise of these elements, and `scale` the root mean square of their leaf."""
         if not jnp.issubdtype(expected.dtype, jnp.inexact):
-            flips = self.kind in ("coarse", "loose", "close") and noise is not None and noise.largest > 0
-            return np.full(expected.shape, np.inf if flips else 0.0)
+            if self.kind not in _LOW_PRECISION or noise is None or own is None:
+                return np.zeros(expected.shape)
+            return np.where(own > 0, NOISE_FACTOR * noise.largest, 0.0)
         size = magnitude(expected)
+        if self.varied and self.kind in ("full", "fixed"):
+            return _VARIED_FACTOR * self._of_floats(expected, size + scale, noise, own, scale)
+        return self._of_floats(expected, size, noise, own, scale)
+
+    def _of_floats(self, expected: Array, size: Array, noise: Noise | None, own: Array | None, scale: float) -> Array:
         if self.kind == "fixed":
             return self.atol + self.rtol * size
         info, eps = jnp.finfo(expected.dtype), epsilon(expected.dtype)

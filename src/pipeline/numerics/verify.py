@@ -61,30 +61,41 @@ def judge(outputs: list[Output], answer: _Answer | None, rule: Rule, ranks: Proc
     judgements: list[Judgement] = []
     of_integers: list[Judgement] = []
     leaves = {}
+    void = _void(answer) if answer and rule.varied else set()
     for position, output in enumerate(outputs):
-        copies, differing = _distinct_copies(output, ranks)
-        if answer is None:
+        copies, differing = distinct_copies(output, ranks)
+        if answer is None or position in void:
             list(_collected(output, copies, ranks))
             continue
         expected, extent = answer.outputs[position], answer.extents[position]
         gaps: dict[Bounds, Gap] = {}
-        wrong = False
+        wrong, offenders = False, 0
         for block in (block for blocks in _collected(output, copies, ranks) for block in blocks):
-            judgement, gap = _judge_block(block, expected, extent, answer, rule)
+            judgement, worst = _judge_block(block, expected, extent, answer, rule, offenders)
+            gap, offenders = worst.gap, offenders + worst.offenders
             judgement = replace(judgement, replicas_differ=block.bounds in differing)
             is_exact = not float_bits(expected.dtype) and not judgement.replicas_differ
             (of_integers if is_exact else judgements).append(judgement)
             gaps[block.bounds] = max(gap, gaps.get(block.bounds, gap), key=lambda gap: gap.length)
             wrong |= judgement.status == "wrong"
-        sensitivity = Gap() if rule.kind == "coarse" else answer.sensitivity.get(output.path, Gap())
+        sensitivity = Gap() if rule.kind == "coarse" or rule.varied else answer.sensitivity.get(output.path, Gap())
         allowed = _most_allowed(expected, extent, sensitivity, answer, rule)
         leaves[output.path] = LeafComparison(wrong, Gap.joined(gaps.values()), extent, sensitivity, allowed)
     if all(judgement.status != "unchecked" for judgement in judgements):  # else they follow floats that are chaotic
         judgements += of_integers
-    worst = max(judgements, key=lambda judgement: judgement.severity, default=Judgement("ok", None, 0.0, 0.0))
+    decisive = max(judgements, key=lambda judgement: judgement.severity, default=Judgement("ok", None, 0.0, 0.0))
     # Copies that differ only by rounding are all right.
     differ = any(judgement.replicas_differ and judgement.status == "wrong" for judgement in judgements)
-    return ranks.broadcast(replace(worst, replicas_differ=differ, leaves=leaves))
+    return ranks.broadcast(replace(decisive, replicas_differ=differ, leaves=leaves))
+
+
+def _void(answer: _Answer) -> set[int]:
+    """Once varied inputs overflow, two right programs may spread that differently. Only whole finite arrays count."""
+    arrays = [output.blocks[0].data for output in answer.outputs]
+    finite = {n for n, array in enumerate(arrays) if float_bits(array.dtype) and np.isfinite(array).all()}
+    if len(finite) == sum(bool(float_bits(array.dtype)) for array in arrays):
+        return set()
+    return {n for n, array in enumerate(arrays) if n not in finite or array.size == 1}
 
 
 def _signature(outputs: list[Output]) -> _Signature:
@@ -108,7 +119,7 @@ def _mismatch(signatures: list[_Signature], expected: list[Output]) -> str | Non
     return None
 
 
-def _distinct_copies(output: Output, ranks: ProcessGroup) -> tuple[list[list[tuple[int, int]]], set[Bounds]]:
+def distinct_copies(output: Output, ranks: ProcessGroup) -> tuple[list[list[tuple[int, int]]], set[Bounds]]:
     """For each region, one (rank, block) of every distinct content; and the regions with more than one.
 
     So a replicated array crosses the network once, however many devices hold it.
@@ -146,26 +157,39 @@ def _collected(output: Output, copies: list[list[tuple[int, int]]], ranks: Proce
         ]
 
 
-def _judge_block(block: Shard, expected: Output, extent: Gap, answer: _Answer, rule: Rule) -> tuple[Judgement, Gap]:
+def _judge_block(
+    block: Shard, expected: Output, extent: Gap, answer: _Answer, rule: Rule, earlier: int
+) -> tuple[Judgement, Deviation]:
+    """`earlier` elements of the leaf were beyond their allowance."""
     whole, bits = expected.blocks[0].data, float_bits(expected.dtype)
     region = tuple(slice(*bound) for bound in block.bounds)
     while True:  # noise is measured only as far as it takes to explain the error
         noise = answer.noise(expected.path)
         worst = tolerance.deviation(block.data, whole, region, noise, rule, _typical(expected, extent))
-        beyond = worst.offenders > rule.strays(block.data.size)
+        beyond = worst.offenders > (
+            rule.strays(block.data.size) if bits else max(0, rule.flips(whole.size, noise) - earlier)
+        )
         if not (beyond and rule.kind != "fixed" and math.isfinite(worst.error) and answer.probe(expected.dtype)):
             break
     error = worst.error if math.isfinite(worst.error) else None
     if beyond:
         reason = _describe(worst, expected.path, block, exact=bits is None)
-        return Judgement("wrong", reason, error, worst.tolerance), worst.gap
+        if (
+            bits
+            and answer.lacked_memory
+            and error is not None
+            and (noise is None or error <= _DROWNED * extent.largest)
+        ):
+            reason += " That may be rounding, which there is too little memory to measure."
+            return Judgement("unchecked", reason, error, worst.tolerance), worst
+        return Judgement("wrong", reason, error, worst.tolerance), worst
     if bits and noise and rule.kind in ("full", "loose") and _drowned(worst, expected, extent, answer):
         reason = (
             f"{expected.path} on {block.holder} is off by {worst.error:.3g}, but rounding alone moves it as far, "
             "so right and wrong cannot be told apart; use fewer steps or a wider dtype."
         )
-        return Judgement("unchecked", reason, error, worst.tolerance), worst.gap
-    return Judgement("ok", None, error, worst.tolerance), worst.gap
+        return Judgement("unchecked", reason, error, worst.tolerance), worst
+    return Judgement("ok", None, error, worst.tolerance), worst
 
 
 def _drowned(worst: Deviation, expected: Output, extent: Gap, answer: _Answer) -> bool:

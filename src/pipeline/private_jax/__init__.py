@@ -4,14 +4,16 @@ import contextlib
 import contextvars
 import functools
 import importlib
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import jax
-from jax._src import literals, shard_map, source_info_util, xla_bridge
+from jax._src import literals, pmap, shard_map, source_info_util, xla_bridge
 from jax._src.interpreters import ad
+from jax.extend import core
 from jaxlib import _jax
 
 T = TypeVar("T")
@@ -22,6 +24,7 @@ _stand_ins: contextvars.ContextVar[dict[str, Callable[..., object]]] = contextva
 _INTERCEPTING = threading.Lock()
 _CUDNN_ATTENTION = "jax._src.cudnn.fused_attention_stablehlo"
 _BACKWARD_SCOPE = jax.make_user_context(None)  # a part of the key of JAX's caches, which hold traces made without it
+_ANY_MESH_FOLLOWS = jax.make_user_context(False)
 
 # The wrappers here come into a process as it needs them, so rank 0 has more than the others. Their frames must not
 # enter a program: on JAX 0.12.1, CPU processes wait for each other for ever if their programs differ in a source line.
@@ -132,22 +135,58 @@ def distributed_client() -> Any:
     return distributed.global_state.client
 
 
+class _AxesOf(frozenset[str]):
+    """Before JAX 0.12, a `shard_map` keeps the mesh and axes of its last call. These lead back to its own mesh."""
+
+    mesh: object
+
+
 @functools.cache
 def let_shard_maps_follow_context() -> None:
     """Before JAX 0.12, a `shard_map` with no mesh keeps the first that it meets, and raises under any other.
 
     From now on it takes the one in context, as it does in later versions. No call that worked before changes.
     """
-    if "init_mesh" in shard_map._shard_map.__code__.co_cellvars:
-        return
-    checks: Callable[..., object] = shard_map._shmap_checks
+    checks: Callable[..., tuple[object, frozenset[str]]] = shard_map._shmap_checks
+    remembers = "init_mesh" not in shard_map._shard_map.__code__.co_cellvars
 
-    def following(mesh: Any, *rest: Any) -> Any:
-        remembered = isinstance(mesh, jax.sharding.AbstractMesh)
-        follows = remembered and mesh.axis_names == jax.sharding.get_abstract_mesh().axis_names
-        return checks(None if follows else mesh, *rest)
+    def following(mesh: Any, axes: frozenset[str], *rest: object) -> tuple[object, frozenset[str]]:
+        mesh, axes = (axes.mesh, frozenset({*axes})) if isinstance(axes, _AxesOf) else (mesh, axes)
+        if mesh is None or mesh.axis_names != jax.sharding.get_abstract_mesh().axis_names:
+            return checks(mesh, axes, *rest)
+        if not _ANY_MESH_FOLLOWS.value:
+            remembered = remembers and isinstance(mesh, jax.sharding.AbstractMesh)
+            return checks(None if remembered else mesh, axes, *rest)
+        in_context, manual = checks(None, axes, *rest)
+        if remembers:
+            manual = _AxesOf(manual)
+            manual.mesh = mesh
+        return in_context, manual
 
     shard_map._shmap_checks = following
+
+
+def concrete_meshes_ignored() -> contextlib.AbstractContextManager[object]:
+    """In this thread, a `shard_map` takes the mesh in context in place of its own, if that has the same axes."""
+    let_shard_maps_follow_context()
+    manager: contextlib.AbstractContextManager[object] = _ANY_MESH_FOLLOWS(True)
+    return manager
+
+
+def is_pmap(body: core.Jaxpr) -> bool:
+    """Of a `shard_map`, which is what a `pmap` is traced as."""
+    return body.debug_info.func_filename == pmap.__file__
+
+
+def is_pmapped(fn: object) -> bool:
+    return getattr(getattr(fn, "__code__", None), "co_filename", None) == pmap.__file__
+
+
+@functools.cache
+def is_core_primitive(primitive: core.Primitive) -> bool:
+    """Whether JAX itself defines it, for every platform and float type."""
+    own = (m for name, m in list(sys.modules.items()) if name.startswith("jax._src.") and ".cudnn" not in name)
+    return any(value is primitive for module in own for value in list(vars(module).values()))
 
 
 @contextlib.contextmanager

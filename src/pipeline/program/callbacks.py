@@ -8,7 +8,8 @@ from jax import Array
 from jax.extend import core
 
 from pipeline.program import bodies
-from pipeline.program.graph import Graph, Node, Variable, flatten, is_ref
+from pipeline.program.flow import Flow
+from pipeline.program.graph import flatten
 from pipeline.program.program import Program
 from pipeline.program.replay import Replay, bind
 
@@ -43,30 +44,5 @@ def depends_on_io(program: Program) -> bool:
     if not any(eqn.primitive.name == "io_callback" for eqn in bodies.equations(program.jaxpr)):
         return False
     graph = flatten(program.jaxpr)
-    reached = {result for node in graph.walk() if node.name == "io_callback" for result in node.results}
-    flows = [flow for node in graph.walk() for flow in _flows(node)]
-    while further := {v for sources, targets in flows if not reached.isdisjoint(sources) for v in targets} - reached:
-        reached |= further
-    return not reached.isdisjoint(graph.outputs)
-
-
-def _flows(node: Node) -> list[tuple[list[Variable], list[Variable]]]:
-    """Pairs of sources and the targets that each of them may change."""
-    changed = [*node.results, *filter(is_ref, node.operands)]
-    if not node.bodies:
-        return [(node.operands, changed)]
-    deciding = {"while": node.bodies[0].outputs, "cond": node.operands[:1]}.get(node.name, [])
-    pairs: list[tuple[Variable, Variable]] = []
-    for body in node.bodies:
-        pairs += zip(body.arguments, body.inputs, strict=True)
-        pairs += ((inner, outer) for inner, outer in zip(body.inputs, body.arguments, strict=True) if is_ref(outer))
-        pairs += zip(node.results, _carry(node, body), strict=False)
-        if body.outputs is not deciding:
-            pairs += zip(body.outputs, node.results, strict=True)
-    return [(deciding, changed), *(([source], [target]) for source, target in pairs)]
-
-
-def _carry(node: Node, body: Graph) -> list[Variable]:
-    if node.name == "scan":
-        return bodies.scan_operands(node.eqn, body.inputs)[1]
-    return body.inputs[len(body.inputs) - len(node.results) :] if node.name == "while" else []
+    returned = [result for node in graph.walk() if node.name == "io_callback" for result in node.results]
+    return not Flow(graph).downstream(returned).isdisjoint(graph.outputs)

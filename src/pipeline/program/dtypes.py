@@ -1,13 +1,17 @@
 """What a dtype is, and how finely it rounds."""
 
+from collections.abc import Iterable
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Any, Final, Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 DType: TypeAlias = np.dtype[Any]
+# No array has this type, but a GPU rounds the operands of a float32 matrix product to it, unless it is told otherwise.
+TF32: Final = "tf32"
+Precision: TypeAlias = DType | Literal["tf32"]
 
 
 def is_key(dtype: DType) -> bool:
@@ -29,5 +33,9 @@ def upcast_type(dtype: DType) -> DType:
 
 
 @cache
-def epsilon(dtype: DType) -> float:
-    return float(jnp.finfo(dtype).eps)
+def epsilon(dtype: Precision) -> float:
+    return 2.0**-10 if isinstance(dtype, str) else float(jnp.finfo(dtype).eps)
+
+
+def coarsest_first(types: Iterable[Precision]) -> tuple[Precision, ...]:
+    return tuple(sorted(types, key=lambda dtype: (-epsilon(dtype), str(dtype))))

@@ -11,21 +11,22 @@ import numpy as np
 WORTH_A_COMPILE = 1 << 20
 
 
-def perturbed(array: jax.Array, salt: int, step: float = 0.0) -> jax.Array:
+def perturbed(array: jax.Array, salt: int, step: float = 0.0, *, keep_whole: bool = True) -> jax.Array:
     """Each value moved up or down by about `step` times itself, and at least by one unit in the last place.
 
-    Equal values move alike and small whole numbers stay, so that ties, masks and counts keep their meaning.
+    Equal values move alike, and 0 and 1 stay, so that ties and masks keep their meaning. So do counts, if `keep_whole`.
     """
     if array.size > WORTH_A_COMPILE:
-        return perturbed_in_trace(array, salt, step)
+        return perturbed_in_trace(array, salt, step, keep_whole=keep_whole)
     with np.errstate(all="ignore"):
-        moved = _moved(np, np.asarray(array).reshape(-1), np.array([salt], np.uint32), _units(array.dtype, step))
+        flat = np.asarray(array).reshape(-1)
+        moved = _moved(np, keep_whole, flat, np.array([salt], np.uint32), _units(array.dtype, step))
     placed: jax.Array = jax.device_put(moved.reshape(array.shape), array.sharding)
     return placed
 
 
-def perturbed_in_trace(array: jax.Array, salt: int, step: float) -> jax.Array:
-    moved: jax.Array = _moved_by_jax(jnp, array, np.uint32(salt), _units(array.dtype, step))
+def perturbed_in_trace(array: jax.Array, salt: int, step: float, *, keep_whole: bool = True) -> jax.Array:
+    moved: jax.Array = _moved_by_jax(jnp, keep_whole, array, np.uint32(salt), _units(array.dtype, step))
     return moved
 
 
@@ -34,20 +35,20 @@ def _units(dtype: Any, step: float) -> Any:
     return np.dtype(f"uint{info.bits}").type(max(1, step / float(info.eps)))
 
 
-def _moved(xp: ModuleType, array: Any, salt: Any, units: Any) -> Any:
+def _moved(xp: ModuleType, keep_whole: bool, array: Any, salt: Any, units: Any) -> Any:
     if xp.iscomplexobj(array):
-        real, imaginary = (_moved(xp, part, salt, units) for part in (array.real, array.imag))
+        real, imaginary = (_moved(xp, keep_whole, part, salt, units) for part in (array.real, array.imag))
         return xp.where(xp.isfinite(array), real + 1j * imaginary, array)
     info = jnp.finfo(array.dtype)
     bits = xp.abs(array).view(units.dtype)
     folded = (bits ^ (bits >> (info.bits // 2))).astype(np.uint32)
     up = (mixed(folded ^ mixed(salt + np.uint32(1))) >> 31 == 1) | (bits < units)
     moved = xp.copysign(xp.where(up, bits + units, bits - units).view(array.dtype), array)
-    whole = (array == xp.rint(array)) & (xp.abs(array) < 2.0**info.nmant)
+    whole = (array == xp.rint(array)) & (xp.abs(array) < (2.0**info.nmant if keep_whole else 2))
     return xp.where(whole | ~xp.isfinite(array) | ~xp.isfinite(moved), array, moved)
 
 
-_moved_by_jax = jax.jit(_moved, static_argnums=0)
+_moved_by_jax = jax.jit(_moved, static_argnums=(0, 1))
 
 
 def mixed(bits: Any) -> Any:

@@ -4,7 +4,6 @@ Perturbed inputs barely change how a long sum rounds. This does.
 """
 
 from dataclasses import replace
-from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -28,23 +27,18 @@ _SUMS = {
 }
 PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
 EXACT = (jax.lax.Precision.HIGHEST,) * 2
-Products = Literal["exact", "tf32"] | None
 
 
-def has_tf32() -> bool:
-    return bool(jax.default_backend() != "cpu")
-
-
-def regroup(program: Program, products: Products = None) -> Program:
-    """With a last input, the number of parts. `products` says how to multiply float32 where that is left open."""
+def regroup(program: Program) -> Program:
+    """With a last input, the number of parts."""
     parts = Leaf("parts", jax.ShapeDtypeStruct((), np.uint32))
     extended = replace(program, inputs=(*program.inputs, parts))
-    return extended.computing(lambda *inputs: _Regroup(inputs[-1], products).jaxpr(program.jaxpr, inputs[:-1]))
+    return extended.computing(lambda *inputs: _Regroup(inputs[-1]).jaxpr(program.jaxpr, inputs[:-1]))
 
 
 class _Regroup(Replay):
-    def __init__(self, parts: Array, products: Products) -> None:
-        self._parts, self._products = parts, products
+    def __init__(self, parts: Array) -> None:
+        self._parts = parts
 
     def changes(self, eqn: core.JaxprEqn) -> bool:
         return eqn.primitive.name in _SUMS and (float_bits(type_of(eqn.outvars[0].aval).dtype) or 0) >= 16
@@ -52,10 +46,6 @@ class _Regroup(Replay):
     def primitive(self, eqn: core.JaxprEqn, inputs: list[Array]) -> list[Array]:
         if not self.changes(eqn):
             return bind(eqn, inputs)
-        changed = {}
-        if self._products and eqn.primitive.name in PRODUCTS and eqn.params["precision"] != EXACT:
-            changed = {"precision": EXACT}
-            inputs = list(map(_in_tf32, inputs)) if self._products == "tf32" else inputs
         position, adds_to_operand = _SUMS[eqn.primitive.name], eqn.primitive.name == "scatter-add"
         terms = inputs[position]
         owner = mixed(_positions(jnp.shape(terms)) ^ mixed(self._parts)) % self._parts
@@ -63,14 +53,10 @@ class _Regroup(Replay):
         def add_part(part: Array, total: Array) -> Array:
             own = [jnp.zeros_like(inputs[0]), *inputs[1:]] if adds_to_operand else list(inputs)
             own[position] = jnp.where(owner == part, terms, jnp.zeros_like(terms))
-            return total + bind(eqn, own, **changed)[0]
+            return total + bind(eqn, own)[0]
 
         start = inputs[0] if adds_to_operand else jnp.zeros_like(bind(eqn, inputs)[0])  # of the result's whole type
         return [jax.lax.fori_loop(np.uint32(0), self._parts, add_part, start)]
-
-
-def _in_tf32(operand: Array) -> Array:
-    return jax.lax.reduce_precision(operand, 8, 10) if operand.dtype == np.float32 else operand
 
 
 def _positions(shape: tuple[int, ...]) -> Array:

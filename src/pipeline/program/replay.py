@@ -17,6 +17,8 @@ from pipeline.program import bodies
 from pipeline.program.bodies import AnyJaxpr, Kind
 from pipeline.program.program import Program
 
+Carry = list[Array]
+
 
 class Replay:
     """As it stands it changes nothing. A hook may run more than once for an equation, as JAX traces loops again."""
@@ -165,7 +167,7 @@ class Replay:
             return self._body(eqn.params["body_jaxpr"], [*body_consts, *carry])
 
         if not eqn.params["cond_jaxpr"].out_avals[0].shape:
-            return jax.lax.while_loop(goes_on, step, start)
+            return self.loop(goes_on, step, start)
 
         def step_unfinished(carry: list[Array]) -> list[Array]:  # under vmap, each row has a test of its own
             going = goes_on(carry)
@@ -174,7 +176,10 @@ class Replay:
                 for new, old in zip(step(carry), carry, strict=True)
             ]
 
-        return jax.lax.while_loop(lambda carry: goes_on(carry).any(), step_unfinished, start)
+        return self.loop(lambda carry: goes_on(carry).any(), step_unfinished, start)
+
+    def loop(self, goes_on: Callable[[Carry], Array], step: Callable[[Carry], Carry], start: Carry) -> Carry:
+        return jax.lax.while_loop(goes_on, step, start)
 
     def cond(self, eqn: core.JaxprEqn, inputs: list[Array]) -> list[Array]:
         def replayed(branch: AnyJaxpr) -> Callable[[], list[Array]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, TypeAlias, cast
 
 import jax
@@ -10,10 +11,11 @@ import numpy as np
 from jax import Array
 from jax.extend import core
 
+from pipeline import private_jax
 from pipeline.program import perturb
 from pipeline.program.bodies import AnyJaxpr, equations, opened, with_inner
-from pipeline.program.dtypes import DType, epsilon, float_bits, is_low_precision
-from pipeline.program.program import Leaf, Program
+from pipeline.program.dtypes import TF32, DType, Precision, epsilon, float_bits, is_low_precision
+from pipeline.program.program import Leaf, Program, type_of
 from pipeline.program.regroup import EXACT, PRODUCTS
 from pipeline.program.replay import Replay, bind
 
@@ -30,16 +32,30 @@ _OPAQUE: tuple[str, ...] = (
     "ffi_call",
     "debug_",
 )
-# So do cuDNN's and Transformer Engine's kernels, which accept float32 when they are traced, but not when lowered.
-_OPAQUE += ("dot_product_attention", "scaled_matmul", "te_")
 _FURTHEST_ROUNDING = 0.55  # of a unit in the last place
 
 
-def low_precision_types(jaxpr: AnyJaxpr) -> set[DType]:
+def low_precision_types(jaxpr: AnyJaxpr) -> set[Precision]:
     body = opened(jaxpr)
-    return _low_precision_among(
-        [*body.invars, *body.outvars, *(atom for eqn in equations(jaxpr) for atom in _atoms(eqn))]
-    )
+    atoms = [*body.invars, *body.outvars, *(atom for eqn in equations(jaxpr) for atom in _atoms(eqn))]
+    uses_tf32 = any(map(_may_round_operands, equations(jaxpr))) and has_tf32()
+    return {*_low_precision_among(atoms), *([TF32] if uses_tf32 else [])}
+
+
+def _may_round_operands(eqn: core.JaxprEqn) -> bool:
+    if eqn.primitive.name not in PRODUCTS or eqn.params["precision"] == EXACT:
+        return False
+    return any(float_bits(type_of(atom.aval).dtype) == 32 for atom in eqn.invars)
+
+
+@cache
+def has_tf32() -> bool:
+    """Whether float32 matrices are multiplied more coarsely here, as some processors can be set to do too."""
+    if jax.default_backend() != "cpu":
+        return True
+    matrix = np.eye(8, dtype=np.float32) * np.float32(1 + 2**-20)
+    with jax.set_mesh(None), jax.default_device(jax.local_devices()[0]):
+        return bool(np.asarray(jax.lax.dot(matrix, matrix))[0, 0] == 1)
 
 
 @dataclass(frozen=True)
@@ -53,9 +69,10 @@ class Perturbation:
 class Upcast(Replay):
     """Types coarser than all of `types` stay: to use one is a change to the computation, not its rounding."""
 
-    def __init__(self, types: Collection[DType], perturbation: Perturbation | None = None) -> None:
+    def __init__(self, types: Collection[Precision], perturbation: Perturbation | None = None) -> None:
         self._coarsest = max(map(epsilon, types))
         self._perturbation = perturbation
+        self.key = self._coarsest, perturbation  # equal for two that do the same
         # What may still be rounded, known once the function is traced.
         self.constants: set[Constant] = set()
         self.opaque: set[str] = set()
@@ -102,7 +119,8 @@ class Upcast(Replay):
         name = eqn.primitive.name
         if name == "reduce_precision" and 2.0 ** -eqn.params["mantissa_bits"] <= self._coarsest:
             return inputs
-        if name.startswith(_OPAQUE):
+        # A vendor's kernel, such as cuDNN's attention, accepts float32 when it is traced, but not when it is lowered.
+        if name.startswith(_OPAQUE) or not private_jax.is_core_primitive(eqn.primitive):
             return self._as_it_is(eqn, inputs)
         try:
             changed = {key: self.parameter(value) for key, value in eqn.params.items()}

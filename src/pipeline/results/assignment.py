@@ -18,6 +18,7 @@ class RankSettings:
     device_memory: int | None
     startup_timeout_s: float
     profiles: bool
+    vary_inputs: bool
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,14 @@ class Manifest:
     def rank_settings(self, job: str, rank: int, local_rank: int) -> RankSettings:
         config = self.config
         return RankSettings(
-            job, rank, local_rank, self.platform, config.device_memory, config.cluster.startup_timeout_s, config.profile
+            job,
+            rank,
+            local_rank,
+            self.platform,
+            config.device_memory,
+            config.cluster.startup_timeout_s,
+            config.profile,
+            config.vary_inputs,
         )
 
     @property

@@ -25,7 +25,11 @@ ADDED: dict[str, dict[str, object]] = {
     "memory": {"host_bytes": None, "at_peak": None},
     "memory.at_peak": _ORIGIN,
     "traffic": {"scope": None, "iteration_bytes": None},
-    "check": {"precision": None, "widened_from": [], "resolution": None, "note": None, "compared": None},
+    "check": {
+        "widened_from": [],
+        "varied": [],
+        **dict.fromkeys(("precision", "resolution", "upcast_resolution", "note", "compared")),
+    },
     "inputs": _ARRAY,
     "outputs": _ARRAY,
     "collectives": {

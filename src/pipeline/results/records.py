@@ -39,9 +39,11 @@ class Check(TypedDict):
     replicas_differ: bool
     precision: str | None  # the float type whose rounding limited the check
     widened_from: list[str]  # the low-precision types that were replaced by it
-    resolution: float | None  # an error beyond about this part of an output's largest value would have shown
+    resolution: float | None  # the result, as it is written, is within about this part of an output's largest value
+    upcast_resolution: float | None  # the same for the upcast programs, in which a finer fault would have shown
     note: str | None  # what kept the check from being finer
     compared: list[Compared] | None  # the comparisons that were made
+    varied: list[str]  # the further inputs that were compared, in words; of a wrong result, the last shows it
 
 
 class Fingerprint(TypedDict):

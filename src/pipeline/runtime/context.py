@@ -14,6 +14,7 @@ class Context:
     site: DeviceEnvironment
     ranks: ProcessGroup
     is_user_file: Callable[[str], bool]  # lines are given in those
+    vary_inputs: bool = True
 
     @cached_property
     def input_cache(self) -> InputCache:

@@ -1,6 +1,7 @@
 """Where a point is done."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import jax
@@ -24,6 +25,7 @@ class DeviceEnvironment:
     processes_per_host: int
     environment: Environment
     target: Target | None = None  # what a plan compiles for; None in a run
+    held_bytes: int = 0  # of the limit, by the caller's own arrays
 
     @property
     def platform(self) -> str:
@@ -32,9 +34,13 @@ class DeviceEnvironment:
     def room_bytes(self, busy_devices: int | None = None) -> int:
         """What one device may fill. Virtual devices share their host's memory with the others that are busy."""
         if not self.environment["virtual_devices"] and self.limit_bytes is not None:
-            return self.limit_bytes
+            return max(1, self.limit_bytes - self.held_bytes)
         share = int(self.host_bytes * _HOST_SHARE) // (busy_devices or self.devices_per_host)
         return min(share, self.limit_bytes or share)
+
+
+def bytes_in_use(devices: Iterable[jax.Device]) -> int:
+    return max(int((device.memory_stats() or {}).get("bytes_in_use", 0)) for device in devices)
 
 
 def environment(device_kind: str, hosts: list[str], job: str | None, *, virtual: bool) -> Environment:

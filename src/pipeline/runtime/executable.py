@@ -1,7 +1,7 @@
 """A program on devices: what to compile, what to call it with, and how to read its result."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -46,6 +46,7 @@ class Executable:
     takes_inputs = True  # else `arguments` makes other arrays of them
     shares_inputs = True  # with other executables; code on the host may donate them unasked
     unplaced_bytes: int | None = None
+    unplaced: Mapping[int, object] = {}  # what every call is given as it stands, and so copies, in place of an input
     call: Callable[..., object]
 
     def __init__(

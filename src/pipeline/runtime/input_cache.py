@@ -1,13 +1,14 @@
 """Inputs on the devices, kept for the next strategy while there is room."""
 
 import time
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 from typing import Any, cast
 
 import jax
 from jax.sharding import Mesh, NamedSharding
 
+from pipeline.hlo.memory import compiled_memory
 from pipeline.program.dtypes import is_key
 from pipeline.runtime.executable import Arguments, Executable
 from pipeline.runtime.generating import Generator
@@ -54,15 +55,15 @@ class InputCache:
         """The inputs, laid out by the program's specs."""
         key = _held_key(executable)
         if key not in self._held or any(array.is_deleted() for array in self._held[key].value):
-            generate = self._generator(executable)
+            self.making_bytes(executable)  # waits for the compile, which is no part of the time
             start = time.perf_counter()
-            self._held[key] = _Held(generate(), time.perf_counter() - start, executable.input_bytes)
+            self._held[key] = _Held(self._made(executable), time.perf_counter() - start, executable.input_bytes)
         return list(map(_relabelled, self._held[key].value, executable.shardings))
 
     def arguments(self, executable: Executable) -> Arguments:
         """The arguments that stay intact. `for_call` gives those that a call may use up."""
         if executable not in self._held:
-            placed = self.placed(executable)
+            placed = self._as_given(executable)
             start = time.perf_counter()
             arguments = jax.block_until_ready(executable.arguments(placed))
             self._held[executable] = _Held(
@@ -84,12 +85,42 @@ class InputCache:
             return arguments
         return tuple(jax.block_until_ready(executable.with_copies(arguments)))
 
+    def _made(self, executable: Executable) -> list[jax.Array]:
+        return self._generator(executable)()
+
+    def _as_given(self, executable: Executable) -> list[Any]:
+        return [executable.unplaced.get(position, array) for position, array in enumerate(self.placed(executable))]
+
     def _generator(self, executable: Executable) -> Generator:
         key = _layout_key(executable)
         if key not in self._generators:
             shardings = list(map(_on_auto_axes, executable.shardings))
             self._generators[key] = Generator(executable.inputs, shardings, self.room_bytes // 4)
         return self._generators[key]
+
+
+class ChangedInputs(InputCache):
+    """Those of another cache, each changed as it is asked for."""
+
+    def __init__(self, given: InputCache, change: Callable[[int, jax.Array, bool], jax.Array]) -> None:
+        """`change` takes a position, its array, and whether the result may be donated."""
+        super().__init__(given.room_bytes)
+        self._given, self._change, self._generators = given, change, given._generators
+
+    def make_room(self, needed_bytes: int) -> None:
+        super().make_room(needed_bytes)
+        self._given.make_room(needed_bytes + sum(held.bytes for held in self._held.values()))
+
+    def _made(self, executable: Executable) -> list[jax.Array]:
+        arrays = self._given.placed(executable)
+        memory = compiled_memory(executable.compiled) if executable.compiled else None
+        self._given.make_room(memory.total if memory else executable.input_bytes)
+        for position, array in enumerate(arrays):  # in place, so that what is no longer held is freed on the way
+            arrays[position] = self._change(position, array, executable.donates or not executable.shares_inputs)
+        return arrays
+
+    def _as_given(self, executable: Executable) -> list[Any]:
+        return self.placed(executable)
 
 
 def _on_auto_axes(sharding: NamedSharding) -> NamedSharding:

@@ -63,7 +63,7 @@ class BatchRunner:
             return
         for done, (size, same_size) in enumerate(grouped(points, _size).items(), 1):
             with settings_kept():
-                context = Context(runner.site, runner.ranks, source.is_user_file)
+                context = Context(runner.site, runner.ranks, source.is_user_file, self._manifest.config.vary_inputs)
                 self._run_sized(SizedWorkload(workload, info, size, context, self._cache_for(same_size[0])), same_size)
             del context
             if done % _SIZES_CACHED == 0:

@@ -82,7 +82,7 @@ class _ScriptPoint:
         from pipeline.runtime.context import Context
 
         assert self._point.script is not None
-        context = Context(site, self._watch.ranks, UsersFiles())
+        context = Context(site, self._watch.ranks, UsersFiles(), self._settings.vary_inputs)
         second_run = SecondRun(self._point.script, captured.step, self.script_run.modules, captured.seconds)
         task = task_for(self._point, context, captured.taken, self._description(captured), second_run)
         self._runner(site).measure([replace(task, own_failure=captured.own_failure)])

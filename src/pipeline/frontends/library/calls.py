@@ -21,13 +21,14 @@ from pipeline.frontends.library.placement import MeshLike, WantedMesh, wanted_me
 from pipeline.frontends.library.result import Result
 from pipeline.frontends.library.subject import Subject
 from pipeline.frontends.library.tasks import Options, task_for
+from pipeline.frontends.workload import contract
 from pipeline.ownership import UsersFiles
 from pipeline.program.dtypes import is_key
 from pipeline.program.offline import posing_for, target_devices
 from pipeline.program.settings import settings_kept
 from pipeline.results.records import Record
 from pipeline.runtime.context import Context
-from pipeline.runtime.environment import DeviceEnvironment, environment
+from pipeline.runtime.environment import DeviceEnvironment, bytes_in_use, environment
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.targets import Target, builtin_target
 from pipeline.wording import counted
@@ -49,6 +50,7 @@ def check(
     expected: str | Collection[str] | None = None,
     reference: Callable[..., Any] | None = None,
     tolerance: Mapping[str, float] | None = None,
+    vary_inputs: bool = True,
 ) -> Result:
     """Run `fn(*arguments)` sharded and on one device: is it right, and what does it communicate?
 
@@ -66,7 +68,7 @@ def check(
             wanted.on(devices),
             wanted.own,
             options,
-            Context(_site_at_hand(devices, ranks), ranks, files),
+            Context(_site_at_hand(devices, ranks), ranks, files, contract.flag("vary_inputs", vary_inputs)),
         )
         record = run_stages(
             Measurement(task), [*stages.to_check(task), Stage("timing", stages.time_alone)], _guard
@@ -168,12 +170,13 @@ def _site_at_hand(devices: Sequence[jax.Device], ranks: ProcessGroup) -> DeviceE
     mine = [device for device in devices if device.process_index == jax.process_index()]
     on_cpu = mine[0].platform == "cpu"
     limit = (mine[0].memory_stats() or {}).get("bytes_limit")
-    here = socket.gethostname(), limit, host_memory.available_bytes()
-    hosts, limits, free = zip(*ranks.all_gather(here), strict=True)
+    here = socket.gethostname(), limit, host_memory.available_bytes(), bytes_in_use(mine)
+    hosts, limits, free, held = zip(*ranks.all_gather(here), strict=True)
     nodes = list(dict.fromkeys(hosts))
     place = environment(provenance.cpu_model() if on_cpu else mine[0].device_kind, nodes, None, virtual=on_cpu)
     per_host = max(1, len(devices) // len(nodes)), max(1, ranks.size // len(nodes))
-    return DeviceEnvironment(list(devices), limit and min(limits), min(free), *per_host, ranks.broadcast(place))
+    site = DeviceEnvironment(list(devices), limit and min(limits), min(free), *per_host, ranks.broadcast(place))
+    return dataclasses.replace(site, held_bytes=max(held))
 
 
 def _whole(leaf: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
-from pipeline.frontends.library.subject import Subject, concrete_meshes, mesh_of
+from pipeline.frontends.library.subject import Subject, concrete_meshes
 from pipeline.frontends.workload import contract
 from pipeline.program import meshes
 from pipeline.wording import counted, listed
@@ -32,7 +32,7 @@ class WantedMesh:
 
 
 def wanted_mesh(subject: Subject, given: MeshLike | None, context: Mesh | None, specs: Any) -> WantedMesh:
-    found = list(dict.fromkeys(filter(None, map(mesh_of, subject.leaves))))
+    found = list(dict.fromkeys(filter(None, subject.meshes)))
     found = [mesh for mesh in found if mesh.size > 1] or found
     if given is None and len({tuple(mesh.shape.items()) for mesh in found}) > 1:
         raise ValueError(f"The arguments lie on several meshes, {listed(dict(m.shape) for m in found)}; give mesh=.")
@@ -63,7 +63,7 @@ def _only_axis(specs: Any) -> str:
 def given_specs(subject: Subject, in_specs: Any, mesh: Mesh) -> list[PartitionSpec | None]:
     """For each leaf; None where neither the call nor the array says."""
     if in_specs is None:
-        held = [leaf.sharding.spec if mesh_of(leaf) else None for leaf in subject.leaves]
+        held = [leaf.sharding.spec if own else None for leaf, own in zip(subject.leaves, subject.meshes, strict=True)]
         meshes.check_spec_names("its arguments' shardings", held, mesh.axis_names)
         return held
     count = len(subject.arguments)

@@ -9,10 +9,13 @@ import jax
 from jax.extend import core
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from pipeline import private_jax
 from pipeline.failures import ContractError
 from pipeline.frontends import functions, statics
 from pipeline.frontends.workload import contract
 from pipeline.program import meshes
+from pipeline.program.bodies import equations
+from pipeline.program.graph import flatten
 from pipeline.program.program import Leaf, Program, type_of
 from pipeline.program.remesh import meshes_named
 from pipeline.runtime.inputs import Inputs
@@ -28,6 +31,9 @@ class Subject:
         self.arguments: tuple[object, ...] = statics.hide_all(jax.tree.map(_as_value, tuple(arguments)))
         self.leaves, self.in_tree = jax.tree.flatten(self.arguments)
         self.paths = functions.leaf_names(self.arguments, fn)
+        # A `pmap` has a mesh of its own, and takes arrays from any other.
+        is_pmap = private_jax.is_pmapped(getattr(fn, "func", fn))
+        self.meshes = [None if is_pmap else mesh_of(leaf) for leaf in self.leaves]
 
     def inputs(self, values: Iterable[Any] = ()) -> Inputs:
         """With `values` for its leaves, where those are arrays."""
@@ -57,6 +63,17 @@ def concrete_meshes(program: Program) -> list[Mesh]:
     """Those that the function names, or on which it closes over arrays."""
     held = [mesh_of(constant) for constant in program.jaxpr.consts]
     return [mesh for mesh in (*meshes_named(program.jaxpr), *held) if isinstance(mesh, Mesh)]
+
+
+def pmap_specs(program: Program) -> dict[int, PartitionSpec]:
+    """By position, how a `pmap` takes the inputs that it is given as they are."""
+    maps = (eqn for eqn in equations(program.jaxpr) if eqn.primitive.name == "shard_map")
+    if not any(private_jax.is_pmap(eqn.params["jaxpr"]) for eqn in maps):
+        return {}
+    graph = flatten(program.jaxpr)
+    pmaps = (node for node in graph.nodes if node.name == "shard_map" and private_jax.is_pmap(node.eqn.params["jaxpr"]))
+    specs = {v: spec for node in pmaps for v, spec in zip(node.operands, node.eqn.params["in_specs"], strict=True)}
+    return {position: specs[variable] for position, variable in enumerate(graph.inputs) if variable in specs}
 
 
 def with_jit_options(program: Program) -> Program:

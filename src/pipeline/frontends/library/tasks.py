@@ -1,6 +1,5 @@
 """From a call of the library to a task for the engine."""
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -8,17 +7,23 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
+from pipeline import private_jax
 from pipeline.engine.tasks import Description, Task
+from pipeline.failures import first_line
 from pipeline.frontends import functions
-from pipeline.frontends.baselines import as_written, on_another_mesh
 from pipeline.frontends.library.placement import given_specs
-from pipeline.frontends.library.subject import Subject, WithUpdates, concrete_meshes, pure, with_jit_options
+from pipeline.frontends.library.subject import Subject, WithUpdates, concrete_meshes, pmap_specs, pure, with_jit_options
 from pipeline.frontends.workload import contract
+from pipeline.numerics import copies
+from pipeline.numerics.baselines import as_written, on_another_mesh
 from pipeline.numerics.problem import Candidate, Problem
 from pipeline.numerics.reference import Baseline, Computation
 from pipeline.program import meshes
+from pipeline.program.bodies import equations
+from pipeline.program.dtypes import float_bits
 from pipeline.program.program import Program
 from pipeline.program.remesh import maps_over_devices, remesh
 from pipeline.program.unshard import unshard
@@ -30,9 +35,9 @@ from pipeline.runtime.inputs import Inputs
 _SAMPLES = 3  # enough for an order of magnitude; a sweep measures
 _TIMEOUT_S = 600.0  # only the search for a wrong line is held to it
 _ONLY_AS_WRITTEN = (
-    "It holds a shard_map over a concrete mesh, so it has no one-device form to be compared with. Its copies agree, "
-    "and the compiler kept to what is written. To check its collectives too, give reference=, a function of the "
-    "whole arrays."
+    "Its copies agree, and the compiler kept to what is written. But the collectives in its shard_map can be checked "
+    "only against the function on one device, where it {}. To check them, give reference=, a function of the whole "
+    "arrays."
 )
 
 
@@ -55,12 +60,17 @@ def task_for(
     for leaf in program.inputs:
         meshes.require_even_split(leaf.path, leaf.type.shape, leaf.spec or PartitionSpec(), mesh, inputs.size)
     executable = Executable.of(program, inputs, mesh, functions.definition_of(subject.fn, subject.in_tree))
-    alone = functools.cache(lambda: _on_one_device(subject, program, mesh))
+    traced = functools.cache(lambda: _on_one_device(subject, program, mesh))
+
+    def alone() -> Program | None:
+        return None if isinstance(found := traced(), str) else found
 
     def baseline(device: jax.Device) -> Baseline:
-        if (traced := alone() if maps_over_devices(program.jaxpr) else None) is None:
-            return as_written(executable, device, doubt=_ONLY_AS_WRITTEN if maps_over_devices(program.jaxpr) else None)
-        return on_another_mesh(traced, executable, device)
+        if not _depends_on_mesh(program):
+            return as_written(executable, device)
+        if isinstance(found := traced(), str):
+            return as_written(executable, device, doubt=_ONLY_AS_WRITTEN.format(found))
+        return on_another_mesh(found, executable, device)
 
     def reference(fn: Callable[..., object], device: jax.Device) -> Executable:
         one = meshes.build_mesh(dict.fromkeys(mesh.shape, 1), [device])
@@ -68,7 +78,15 @@ def task_for(
 
     given = contract.function("reference", options.reference)
     tolerance = contract.tolerance_bounds(options.tolerance)
-    computation = Computation(inputs, baseline, given and functools.partial(reference, given), tolerance, "tolerance=")
+    computation = Computation(
+        inputs=inputs,
+        baseline=baseline,
+        reference=given and functools.partial(reference, given),
+        tolerance=tolerance,
+        tolerance_name="tolerance=",
+        equal_parameters=copies.equal_parameters(program, _equal_on_all_devices(program, inputs)),
+        vary_inputs=context.vary_inputs,
+    )
     candidate = Candidate(Problem(computation, context), executable, alone)
     description = Description(
         contract.finding_codes("EXPECTED", options.expected), functions.defined_at(subject.fn, context.is_user_file)
@@ -97,6 +115,10 @@ def _program(subject: Subject, mesh: Mesh, own: Mesh | None, options: Options) -
     stated, abstract = given_specs(subject, options.in_specs, mesh), mesh.abstract_mesh
     traced = _traced_on(subject, mesh, own, [spec or PartitionSpec() for spec in stated])
     program = with_jit_options(traced)
+    taken = pmap_specs(program)
+    program = replace(
+        program, inputs=tuple(x.with_spec(abstract, taken.get(n, x.spec)) for n, x in enumerate(program.inputs))
+    )
     inputs = [
         leaf if spec is None else replace(leaf, sharding=given.sharding)
         for leaf, given, spec in zip(program.inputs, traced.inputs, stated, strict=True)
@@ -132,16 +154,38 @@ def _traced_on(subject: Subject, mesh: Mesh, own: Mesh | None, specs: Sequence[P
         return program
 
 
-def _on_one_device(subject: Subject, sharded: Program, mesh: Mesh) -> Program | None:
-    """None if the function does not exist there: what a `shard_map` does depends on its mesh."""
-    if not maps_over_devices(sharded.jaxpr):
+def _depends_on_mesh(program: Program) -> bool:
+    """A `pmap` means `vmap` over its axis, on any devices."""
+    maps = (eqn for eqn in equations(program.jaxpr) if eqn.primitive.name == "shard_map")
+    return maps_over_devices(program.jaxpr) and not all(private_jax.is_pmap(eqn.params["jaxpr"]) for eqn in maps)
+
+
+def _equal_on_all_devices(program: Program, inputs: Inputs) -> list[int]:
+    stacked = (
+        n for n, spec in pmap_specs(program).items() if n in inputs.host and tuple(spec)[:1] not in ((), (None,))
+    )
+    arrays = ((n, np.asarray(inputs.host[n])) for n in stacked if float_bits(inputs.leaves[n].dtype))
+    return [n for n, array in arrays if (array == array[:1]).all()]
+
+
+def _on_one_device(subject: Subject, sharded: Program, mesh: Mesh) -> Program | str:
+    """Or what it does there instead: what a `shard_map` computes depends on its mesh."""
+    if not _depends_on_mesh(sharded):
         return unshard(sharded)
-    # A `shard_map` that takes its mesh from the context follows to one device, unless a `jit` around it objects.
+    obstacle = "still has a shard_map over several devices"
+    # A `jit` around it may object to one device.
     for fn in dict.fromkeys((subject.given, inspect.unwrap(subject.given, stop=lambda f: not hasattr(f, "lower")))):
-        with contextlib.suppress(Exception):
-            if not maps_over_devices((alone := subject.trace(_of_ones(mesh), fn=pure(fn))).jaxpr):
-                return alone
-    return None
+        try:
+            with private_jax.concrete_meshes_ignored():
+                alone = subject.trace(_of_ones(mesh), fn=pure(fn))
+        except Exception as error:
+            obstacle = f"raises ({first_line(error).rstrip('.')})"
+            continue
+        if concrete_meshes(sharded) and [x.type for x in alone.outputs] != [x.type for x in sharded.outputs]:
+            obstacle = "returns other shapes"
+        elif not maps_over_devices(alone.jaxpr):
+            return alone
+    return obstacle
 
 
 def _of_ones(mesh: Mesh) -> Mesh:

@@ -8,9 +8,9 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
 from pipeline.engine.tasks import Description, Task
-from pipeline.frontends.baselines import as_written
 from pipeline.frontends.script.choosing import Taken
 from pipeline.frontends.script.programs import mesh_on, program_of
+from pipeline.numerics.baselines import as_written
 from pipeline.numerics.problem import Candidate, Problem
 from pipeline.numerics.reference import Computation
 from pipeline.private_jax.stand_ins import is_stand_in

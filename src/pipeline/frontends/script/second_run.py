@@ -30,6 +30,7 @@ from pipeline.private_jax import calls
 from pipeline.private_jax.devices import OneDeviceWorld, living_in
 from pipeline.program import meshes
 from pipeline.program.bodies import constants_in, equations
+from pipeline.program.device_counts import with_permutations_for_one
 from pipeline.program.program import Program
 from pipeline.program.remesh import maps_over_devices
 from pipeline.results.points import Script
@@ -128,7 +129,7 @@ def _like(first: Program, call: calls.Call, device: jax.Device) -> Program:
             if (leaf.type.shape, leaf.type.dtype) != (other.type.shape, other.type.dtype):
                 types = [f"{each.type.dtype}{list(each.type.shape)}" for each in (other, leaf)]
                 raise NoSecondRunError(f"had {types[0]} for {leaf.path}, and not {types[1]}")
-    return second
+    return with_permutations_for_one(second)
 
 
 @contextlib.contextmanager

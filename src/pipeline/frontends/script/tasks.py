@@ -5,26 +5,24 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import jax
-from jax.sharding import Mesh
 
 from pipeline.engine.tasks import Description, Task
-from pipeline.frontends.baselines import as_written, on_another_mesh
 from pipeline.frontends.script.choosing import Seen, Taken, source_of
 from pipeline.frontends.script.programs import mesh_on, program_of
 from pipeline.frontends.script.second_run import NoSecondRunError, OnOneDevice, SecondRun
 from pipeline.frontends.script.snapshots import as_inputs
+from pipeline.numerics import copies
+from pipeline.numerics.baselines import as_written, on_another_mesh
 from pipeline.numerics.problem import Candidate, Problem
 from pipeline.numerics.reference import Baseline, Computation
 from pipeline.program.callbacks import depends_on_io
 from pipeline.program.program import Program
 from pipeline.program.remesh import maps_over_devices
-from pipeline.program.roles import roles
 from pipeline.program.unshard import unshard
 from pipeline.results.points import Point, Script
 from pipeline.results.records import OtherProgram, StepInfo, Throughput
 from pipeline.runtime.context import Context
-from pipeline.runtime.executable import Arguments, Definition, Executable
-from pipeline.runtime.inputs import Inputs
+from pipeline.runtime.executable import Definition, Executable
 from pipeline.runtime.process_group import ProcessGroup
 
 _ONLY_AS_WRITTEN = (
@@ -36,19 +34,6 @@ _NEEDS_IO = (
     "With zeros in place of what that returns, it agrees with one device."
 )
 _EAGER = "The script calls this shard_map outside `jit`, which is far slower than the compiled program that was timed."
-
-
-class _AsTheScriptCallsIt(Executable):
-    """An array that the script passes again and again without placing it is copied at every call, here too."""
-
-    def __init__(self, program: Program, inputs: Inputs, mesh: Mesh, taken: Taken) -> None:
-        super().__init__(lambda: program, program.inputs, inputs, mesh, Definition(taken.call.function.name))
-        self._unplaced = {
-            n: taken.call.arguments[n] for n in taken.repeated if mesh.size > 1 and not program.inputs[n].donated
-        }
-
-    def arguments(self, placed: Sequence[jax.Array]) -> Arguments:
-        return tuple(self._unplaced.get(position, array) for position, array in enumerate(placed))
 
 
 def described(script: Script, taken: Taken, others: Sequence[Seen], note: str | None) -> Description:
@@ -76,7 +61,9 @@ def _candidate(context: Context, taken: Taken, second_run: SecondRun, size: int 
     fits_one = sum(leaf.bytes for leaf in program.inputs) <= site.room_bytes(busy_devices=1)
     inputs = replace(as_inputs(program.inputs, taken.snapshots, context.ranks, gather=fits_one), size=size)
     taken.snapshots.clear()
-    executable = _AsTheScriptCallsIt(program, inputs, mesh, taken)
+    executable = Executable.of(program, inputs, mesh, Definition(taken.call.function.name))
+    repeated = (n for n in taken.repeated if mesh.size > 1 and not program.inputs[n].donated)
+    executable.unplaced = {n: taken.call.arguments[n] for n in repeated}
     # A pmap means vmap over its axis, and without a shard_map the mesh has no part in what is computed.
     needs_second_run = maps_over_devices(program.jaxpr) and not taken.call.is_pmap
 
@@ -103,16 +90,12 @@ def _candidate(context: Context, taken: Taken, second_run: SecondRun, size: int 
         return None if isinstance(found := second(), str) else found.program
 
     equal = _equal_parameters(program, taken, context.ranks) if taken.call.is_pmap else {}
-    return Candidate(Problem(Computation(inputs, baseline, equal_parameters=equal), context), executable, on_one_device)
+    computation = Computation(inputs, baseline, equal_parameters=equal, vary_inputs=context.vary_inputs)
+    return Candidate(Problem(computation, context), executable, on_one_device)
 
 
 def _equal_parameters(program: Program, taken: Taken, ranks: ProcessGroup) -> dict[int, str]:
     """By their successors among the outputs: those that were the same on every device, at any call."""
     by_call = zip(*ranks.all_gather(taken.uniform), strict=True)
     equal = {n for first, *rest in by_call for n, digest in first.items() if all(x.get(n) == digest for x in rest)}
-    found = roles(program)
-    return {
-        found.successors[n]: program.inputs[n].path
-        for n in sorted(equal & set(found.parameters))
-        if n in found.successors
-    }
+    return copies.equal_parameters(program, equal)

@@ -17,7 +17,7 @@ from pipeline.wording import suggestion
 
 BUILDING = "building the reference"  # the stage in which `read_workload` calls `build`, for one device
 _FUNCTIONS = ("make_inputs", "fn", "reference", "per_shard", "work")
-_CONSTANTS = ("in_specs", "out_specs", "donate", "tolerance", "expected", "variants")
+_CONSTANTS = ("in_specs", "out_specs", "donate", "tolerance", "expected", "variants", "vary_inputs")
 
 
 def read_workload(

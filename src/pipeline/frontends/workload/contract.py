@@ -57,6 +57,7 @@ class Workload:
     reference: Callable[..., Any] | None
     tolerance: dict[str, float] | None
     x64: bool
+    vary_inputs: bool
     strategies: dict[str, Strategy]
     rebuild: "Callable[[Mesh], Workload] | None" = None
 
@@ -84,7 +85,7 @@ def read_names(names: Mapping[str, Any]) -> Workload:
             raise ContractError(f"lacks `{required}`; define {signature}, or return it from build(mesh).")
     for name in ("make_inputs", "fn", "reference", "per_shard"):
         function(name, names.get(name))
-    for misspelt in ("IN_SPEC", "OUT_SPEC", "VARIANT"):
+    for misspelt in ("IN_SPEC", "OUT_SPEC", "VARIANT", "VARY_INPUT"):
         if misspelt in names and f"{misspelt}S" not in names:
             raise ContractError(f"defines {misspelt}, which has no effect; did you mean '{misspelt}S'?")
 
@@ -115,6 +116,7 @@ def read_names(names: Mapping[str, Any]) -> Workload:
         reference=names.get("reference"),
         tolerance=tolerance_bounds(names.get("TOLERANCE")),
         x64=bool(names.get("X64", jax.config.values["jax_enable_x64"])),
+        vary_inputs=flag("VARY_INPUTS", names.get("VARY_INPUTS", True)),
         strategies=strategies,
     )
 
@@ -147,6 +149,12 @@ def _variant(name: str, keys: Mapping[str, Any], base: Strategy) -> Strategy:
 def function(what: str, value: Callable[..., object] | None) -> Callable[..., object] | None:
     if value is not None and not callable(value):
         raise ContractError(f"has {what} set to {value!r}, which is not a function.")
+    return value
+
+
+def flag(what: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ContractError(f"has {what} set to {value!r}; give True or False.")
     return value
 
 

@@ -78,6 +78,7 @@ class SizedWorkload:
             reference=workload.reference and functools.partial(alone, workload.reference, ()),
             tolerance=workload.tolerance,
             tolerance_name="TOLERANCE",
+            vary_inputs=workload.vary_inputs and self.context.vary_inputs,
         )
         return Problem(computation, self.context, self._cache)
 
@@ -97,7 +98,12 @@ class SizedWorkload:
             executable_for(replace(strategy, fn=sized._taking_inputs(strategy.fn)), made, devices),
             on_one_device=lambda: sized._on_one_device(strategy, made),
             resized=lambda size: self._resized(size).candidate(strategy, devices),
+            is_baseline=self._is_baseline(strategy),
         )
+
+    def _is_baseline(self, strategy: Strategy) -> bool:
+        own = self.workload.strategies.get(strategy.name, strategy)  # `build` makes new functions for each mesh
+        return own.fn is self.workload.single.fn and own.place is None
 
     def _on_one_device(self, strategy: Strategy, made: Made) -> Program:
         if strategy.knows_mesh:  # `build` made it for its mesh, and has made another for one device

@@ -18,8 +18,11 @@ def as_written(sharded: Executable, device: jax.Device, **remarks: str | None) -
     return Baseline(alone, Basis("as_written", **remarks), plays_devices=maps_over_devices(sharded.program.jaxpr))
 
 
-def on_another_mesh(program: Program, sharded: Executable, device: jax.Device, **remarks: str | None) -> Baseline:
+def on_another_mesh(
+    program: Program | None, sharded: Executable, device: jax.Device, **remarks: str | None
+) -> Baseline:
     """`program` is the same code, traced for a mesh of one device."""
+    assert program is not None
     same_inputs = replace(program, mesh=sharded.program.mesh, inputs=sharded.program.inputs)
     return Baseline(_on_device(same_inputs, sharded, device), Basis("another_mesh", **remarks))
 
