@@ -63,6 +63,7 @@ class CachedOutputs:
 class Answers:
     by_inputs: dict[str, CachedOutputs] = field(default_factory=dict)  # a variation's key, or "" for the given ones
     traits: list[Traits] = field(default_factory=list)
+    generator: bytes = b""  # as it was read: a program that has been loaded cannot be packed again
     has_news: bool = False
 
     def add(self, key: str, reference: Reference) -> None:
@@ -90,7 +91,9 @@ def keep(answers: Answers, reference: Reference, cache: ReferenceCache) -> None:
             paths=[output.path for output in given.outputs],
             sensitivity=[dataclasses.astuple(given.sensitivity.get(output.path, Gap())) for output in given.outputs],
             unsharded_bytes=given.unsharded_bytes,
-            generator=np.frombuffer(generating.packed(reference.inputs, reference.device), np.uint8),
+            generator=np.frombuffer(
+                answers.generator or generating.packed(reference.inputs, reference.device), np.uint8
+            ),
             compiled_by=_compiler(),
         )
         cache.put(content.getvalue())
@@ -105,15 +108,15 @@ def recall(reference: Reference, cache: ReferenceCache) -> Answers | None:
         return None
     if kept["identity"].item() != reference.identity or "traits" not in kept:  # as another version wrote it
         return None
-    if kept["compiled_by"] == _compiler() and kept["generator"].size:
-        generating.unpack(kept["generator"].tobytes(), reference.inputs, reference.device)
+    if generator := kept["generator"].tobytes() if kept["compiled_by"] == _compiler() else b"":
+        generating.unpack(generator, reference.inputs, reference.device)
     paths, arrays = kept["paths"].tolist(), (kept[f"arr_{position}"] for position in itertools.count())
     sensitivity = {path: Gap(*pair) for path, pair in zip(paths, kept["sensitivity"].tolist(), strict=True)}
     by_inputs = {
         key: CachedOutputs([_whole(path, next(arrays)) for path in paths], sensitivity, kept["unsharded_bytes"].item())
         for key in kept["inputs"].tolist()
     }
-    return Answers(by_inputs, [Traits(*fields) for fields in json.loads(kept["traits"].item())])
+    return Answers(by_inputs, [Traits(*fields) for fields in json.loads(kept["traits"].item())], generator)
 
 
 def _whole(path: str, data: Array) -> Output:
