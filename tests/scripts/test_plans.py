@@ -34,13 +34,18 @@ SCRIPTS = {
         assert seen == ("gpu", "gpu", "NVIDIA H100", "9.0", 16), seen
         assert device.memory_stats()["bytes_limit"] > 50 * 2**30
         mesh = Mesh(mesh_utils.create_hybrid_device_mesh((1, 8), (2, 1)).T, ("x", "nodes"))
-        table = jnp.ones((8192, 1024))
+        table = jnp.dot(jnp.ones((8192, 8)), jnp.ones((8, 1024)), precision="TF32_TF32_F32")
         def attend(q): return (jax.nn.dot_product_attention(q, q, q, implementation="cudnn") * table[0, :64]).sum()
         def train(q): return q - jax.grad(attend)(q), jax.shard_map(
             lambda q: jax.lax.psum(q, "nodes"), mesh=mesh, in_specs=P(("x", "nodes")), out_specs=P("x"))(q)
         q = put(jnp.ones((16, 512, 4, 64), jnp.bfloat16), ("x", "nodes"))
         step = jax.jit(train).lower(q).compile()
         for _ in range(5): q, _ = step(q)
+    """,
+    "unsharded_start": """
+        ws = [put(w, "x") for w in [jnp.ones((65536, 65536)) for _ in range(5)]]
+        train = jax.jit(lambda ws, x: jax.grad(lambda ws: sum(loss(w, x) for w in ws))(ws))
+        train(ws, put(normal(64, 65536), "x"))
     """,
     "saves_first": LARGE + """
     np.save("first.npy", w[:2, :2])
@@ -68,7 +73,7 @@ SCRIPTS = {
 def planned(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plans")
     write(folder / "later.npy", "a good checkpoint")
-    return run_all(folder, SCRIPTS, "plan", "target=h100", kernels={"devices": 16})
+    return run_all(folder, SCRIPTS, "plan", "target=h100", kernels={"devices": 16}, unsharded_start={"devices": 16})
 
 
 def test_a_model_of_384_gib_plans_on_64_gpus(tmp_path):
@@ -109,6 +114,11 @@ def test_a_checkpoint_after_the_step_is_left_alone(planned):
     assert (point["status"], point["step"]["call"]) == ("planned", 1), point["reason"]
     assert line_with(folder, "saves_later", "print") in point["step"]["note"]
     assert (folder / "later.npy").read_text() == "a good checkpoint"
+
+
+def test_a_start_that_overfills_one_device_is_named(planned):
+    point = planned.point(workload="unsharded_start")
+    assert f"64 GiB at {line_with(planned.folder.parent, 'unsharded_start', 'jnp.ones')}" in point["step"]["note"]
 
 
 def test_a_search_finds_layouts_for_a_step(tmp_path):

@@ -33,6 +33,10 @@ def test_small_arrays_and_the_counters_of_a_large_program_are_real(report):
     assert report["real"] == [[0, 2, 4], 7, False, True]
 
 
+def test_many_arrays_of_middling_size_do_not_add_up(report):
+    assert 0 < report["middling"] <= 256 * 2**20
+
+
 def test_a_script_that_fills_memory_is_stopped_at_its_line(monkeypatch):
     guarding.MemoryWatch().check()
     monkeypatch.setattr(guarding.host_memory, "available_bytes", lambda: 1 << 20)

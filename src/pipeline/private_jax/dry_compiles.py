@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax._src import compiler, core, ffi
 from jax._src.array import ArrayImpl
@@ -53,6 +54,18 @@ def compile_with_gaps(applies: Callable[[], bool], *, for_gpu: bool) -> None:
 
     mlir.lower_jaxpr_to_module, compiler.compile_or_get_cached = lowering, compiling  # type: ignore[assignment]
     mlir.register_constant_handler(ArrayImpl, constant_or_zeros)
+    if for_gpu:
+        _allow_any_algorithm()
+
+
+def _allow_any_algorithm() -> None:
+    """The CPU lacks most, such as TF32."""
+    rule = mlir._platform_specific_lowerings["cpu"][jax.lax.dot_general_p].rule
+
+    def plain(context: Any, *operands: Any, **params: Any) -> Any:
+        return rule(context, *operands, **params | {"precision": None})
+
+    mlir.register_lowering(jax.lax.dot_general_p, plain, platform="cpu")
 
 
 def _leave_out_gpu_kernels() -> None:

@@ -1,10 +1,12 @@
 """Running a script with no large array: what would make one gives a stand-in, and so does all that is given one."""
 
+import contextlib
 import ctypes
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import jax
@@ -17,7 +19,7 @@ from jax.sharding import Sharding, SingleDeviceSharding
 from jaxlib import _jax
 
 from pipeline.private_jax.dry_compiles import compile_with_gaps, is_incomplete
-from pipeline.private_jax.stand_ins import any_stand_in, is_stand_in, stand_in
+from pipeline.private_jax.stand_ins import any_stand_in, bytes_on, is_stand_in, note_donated, stand_in
 
 _LARGE_BYTES = 16 << 20
 _MOST_BYTES = 256 << 20  # of a program or an array on all its devices; and of all those of middling size together
@@ -32,6 +34,9 @@ class Overseer(Protocol):
 
     def before_reading(self, array: jax.Array) -> None:
         """A stand-in. If this returns, it reads as zeros."""
+
+    def after_making(self, shard_bytes: int, held_bytes: Callable[[], int]) -> None:
+        """A stand-in. `held_bytes` counts all that are alive on its first device, which takes a while."""
 
 
 def start(overseer: Overseer, *, for_gpu: bool) -> None:
@@ -48,19 +53,36 @@ def start(overseer: Overseer, *, for_gpu: bool) -> None:
 
 class _Budget:
     def __init__(self, overseer: Overseer) -> None:
-        self._overseer, self._spent_bytes = overseer, 0
+        self._overseer, self._approved = overseer, threading.local()
+        self._spent_bytes, self._uncounted_bytes = 0, 0
+
+    @contextlib.contextmanager
+    def approving(self) -> Iterator[None]:
+        """A program that runs must get real copies of its arguments."""
+        before, self._approved.all = getattr(self._approved, "all", False), True
+        try:
+            yield
+        finally:
+            self._approved.all = before
+
+    def stand_in(self, aval: core.ShapedArray, sharding: Sharding, *, committed: bool = True) -> jax.Array:
+        made = stand_in(aval, sharding, committed=committed)
+        shard_bytes = math.prod(sharding.shard_shape(aval.shape)) * aval.dtype.itemsize
+        self._overseer.after_making(shard_bytes, functools.partial(bytes_on, sharding._device_assignment[0]))
+        return made
 
     def refuses(self, arrays: Sequence[tuple[core.ShapedArray, Sharding]], temporary_bytes: int = 0) -> bool:
         """Else those arrays are counted as made."""
-        if not self._overseer.is_script():
+        if not self._overseer.is_script() or getattr(self._approved, "all", False):
             return False
         sizes = [math.prod(aval.shape) * aval.dtype.itemsize for aval, _ in arrays]
         total = sum(math.prod(s.shard_shape(aval.shape)) * aval.dtype.itemsize * s.num_devices for aval, s in arrays)
         if max(sizes, default=0) > _LARGE_BYTES or total + temporary_bytes > _MOST_BYTES:
             return True
         if max(sizes, default=0) > _SMALL_BYTES:
-            if self._spent_bytes + total > _MOST_BYTES:
-                self._spent_bytes = min(self._spent_bytes, _held_bytes())
+            self._uncounted_bytes += total
+            if self._uncounted_bytes > _MOST_BYTES // 2:  # some have been freed by now
+                self._spent_bytes, self._uncounted_bytes = min(self._spent_bytes, _held_bytes()), 0
             if self._spent_bytes + total > _MOST_BYTES:
                 return True
             self._spent_bytes += total
@@ -85,8 +107,9 @@ def _guard_programs(budget: _Budget) -> None:
             arrays = [*copies, *zip(made.out_avals, made.out_shardings, strict=True)]
             temporaries = executable.get_compiled_memory_stats().temp_size_in_bytes * len(program._local_devices)
             if not budget.refuses([pair for pair in arrays if isinstance(pair[0], core.ShapedArray)], temporaries):
-                return run(program, *arguments)
-        results = made(list(map(stand_in, made.out_avals, made.out_shardings)))
+                with budget.approving():
+                    return run(program, *arguments)
+        results = made(list(map(budget.stand_in, made.out_avals, made.out_shardings)))
         targets = program.mut.out_mut if program.mut else [None] * len(results)
         for position, result in zip(targets, results, strict=True):
             if position is not None:
@@ -105,6 +128,8 @@ def _keep_counters() -> None:
     call: Callable[..., tuple[Any, ...]] = pjit._pjit_call_impl_python
 
     def calling(*arguments: object, **params: Any) -> tuple[Any, ...]:
+        for argument in itertools.compress(arguments, params["donated_invars"]):
+            note_donated(argument)
         results, *rest = call(*arguments, **params)
         for position, result in enumerate(results if len(results) > 1 and not params["jaxpr"].effects else ()):
             if result.size > _MOST_COUNTER_ELEMENTS or dtypes.issubdtype(result.dtype, np.inexact):
@@ -145,14 +170,14 @@ def _guard_placing(budget: _Budget) -> None:
         sharding = own if place is None else place if isinstance(place, Sharding) else SingleDeviceSharding(place)
         if is_stand_in(value) or (isinstance(aval, core.ShapedArray) and budget.refuses([(aval, sharding)])):
             committed = place is not None or getattr(value, "committed", False)
-            return pxla.global_aval_to_result_handler(aval, sharding, committed)(stand_in(aval, sharding))
+            return pxla.global_aval_to_result_handler(aval, sharding, committed)(budget.stand_in(aval, sharding))
         return put(value, aval, place, *rest, **keywords)
 
     def assembling(
         aval: Any, sharding: Sharding, shards: Sequence[object], devices: Any, committed: bool = True, **keywords: Any
     ) -> object:
         if any_stand_in(shards) or budget.refuses([(aval, sharding)]):
-            return stand_in(aval, sharding, committed=committed)
+            return budget.stand_in(aval, sharding, committed=committed)
         return assemble(aval, sharding, shards, devices, committed, **keywords)
 
     @functools.wraps(from_callback)
@@ -162,7 +187,7 @@ def _guard_placing(budget: _Budget) -> None:
             first = next(iter(sharding.addressable_devices_indices_map(tuple(shape)).values()))
             kind = jax.typeof(data_callback(first)).dtype if dtype is None else dtypes.canonicalize_dtype(dtype)
             aval = core.update_aval_with_sharding(core.ShapedArray(tuple(shape), kind), sharding)
-            return pxla.global_aval_to_result_handler(aval, sharding, True)(stand_in(aval, sharding))
+            return pxla.global_aval_to_result_handler(aval, sharding, True)(budget.stand_in(aval, sharding))
         return from_callback(shape, sharding, data_callback, dtype)
 
     dispatch._device_put_sharding_impl, pxla.batched_device_put = putting, assembling  # type: ignore[assignment]

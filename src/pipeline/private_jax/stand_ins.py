@@ -4,6 +4,7 @@ Every shard aliases a mapping that cannot be read, so its address tells a stand-
 Whatever gets past the checks of `dry_run` crashes on it, and cannot pass it off as data.
 """
 
+import itertools
 import math
 import mmap
 from collections.abc import Sequence
@@ -18,6 +19,9 @@ from jax.sharding import Sharding
 
 _LEAST_MAPPING_BYTES = 1 << 30
 _NO_ACCESS = 0
+_ALIGNMENT = 64  # without which XLA would copy
+_made = itertools.count()  # each has an address of its own
+_donated: set[int] = set()  # addresses
 _mappings: list[tuple[range, mmap.mmap]] = []  # with their addresses, the largest last
 
 
@@ -29,9 +33,11 @@ def stand_in(aval: core.ShapedArray, sharding: Sharding, *, committed: bool = Tr
     # XLA would pack a type such as int4 into memory of its own.
     is_packed = dtypes.itemsize_bits(aval.dtype) < 8 and aval.dtype != bool
     dtype = np.dtype(np.uint8 if is_packed else aval.dtype)
-    shard = np.ndarray(shape, dtype, _mapping(math.prod(shape) * dtype.itemsize))
-    array: Any = _put(aval, sharding, [shard] * len(devices), devices, committed, enable_x64=True)
-    return array  # type: ignore[no-any-return]
+    offset = next(_made) * _ALIGNMENT
+    shard = np.ndarray(shape, dtype, _mapping(offset + math.prod(shape) * dtype.itemsize), offset)
+    shards = [shard] * len(devices)
+    array: jax.Array = xla_client.batched_device_put(aval, sharding, shards, devices, committed, enable_x64=True)
+    return array
 
 
 def is_stand_in(value: object) -> bool:
@@ -49,8 +55,19 @@ def any_stand_in(values: Sequence[object]) -> bool:
     return any(map(is_stand_in, values))
 
 
-def any_made() -> bool:
-    return bool(_mappings)
+def note_donated(value: object) -> None:
+    if isinstance(value, ArrayImpl) and is_stand_in(value):
+        _donated.update(shard.unsafe_buffer_pointer() for shard in value._arrays)
+
+
+def bytes_on(device: jax.Device) -> int:
+    """What the stand-ins that are alive would take of its memory."""
+    held = {}
+    for array in jax.live_arrays():
+        if device in array.sharding.device_set and array.sharding.memory_kind == "device" and is_stand_in(array):
+            shard = next(shard for shard in array._arrays if shard.device == device)
+            held[shard.unsafe_buffer_pointer()] = shard.size * dtypes.itemsize_bits(array.dtype) // 8
+    return sum(size for address, size in held.items() if address not in _donated)
 
 
 def _mapping(size: int) -> mmap.mmap:
@@ -60,6 +77,3 @@ def _mapping(size: int) -> mmap.mmap:
         start = np.frombuffer(mapping, np.uint8).ctypes.data
         _mappings.append((range(start, start + length), mapping))
     return _mappings[-1][1]
-
-
-_put = xla_client.batched_device_put

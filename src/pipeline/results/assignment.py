@@ -24,7 +24,7 @@ class RankSettings:
 @dataclass(frozen=True)
 class PlanSettings:
     target: dict[str, object]  # its keys
-    device_memory: int | None
+    limit_bytes: int | None  # of one device
     on_slurm: bool  # so that a point's nodes are the cluster's, and not the target's
 
 

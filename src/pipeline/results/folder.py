@@ -64,7 +64,11 @@ class Manifest:
     @property
     def plan_settings(self) -> PlanSettings:
         config = self.config
-        return PlanSettings(dataclasses.asdict(config.target), config.device_memory, config.cluster.kind == "slurm")
+        return PlanSettings(
+            dataclasses.asdict(config.target),
+            config.device_memory or config.target.limit_bytes,
+            config.cluster.kind == "slurm",
+        )
 
     @cached_property
     def config(self) -> Config:

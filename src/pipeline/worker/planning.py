@@ -32,7 +32,7 @@ class TargetDevices:
     def site(self, job: str) -> DeviceEnvironment:
         target = self.target
         place = environment(target.name, [socket.gethostname()], job, virtual=target.platform == "cpu")
-        limit = self._settings.device_memory or target.limit_bytes
+        limit = self._settings.limit_bytes
         devices = jax.devices() if target.platform == "cpu" else target_devices(target, 1)
         return DeviceEnvironment(devices, limit, host_memory.available_bytes(), 1, 1, place, target)
 

@@ -62,8 +62,8 @@ class ScriptRun:
         self._chooser: Chooser | None = None
         self._own_variables = {name: os.environ.get(name, "") for name in ("XLA_FLAGS", "JAX_PLATFORMS")}
         self._has_joined = False
-        self._guard = Guard(self._stop) if assignment.plan else None
-        self._read_before_step: str | None = None
+        self._guard = assignment.plan and Guard(self._stop, assignment.plan.limit_bytes)
+        self._before_step: list[str] = []  # what the guard had seen by its first call
 
     def run(self) -> None:
         """In the main thread, once `captured` has been called."""
@@ -121,9 +121,7 @@ class ScriptRun:
         return step, taken
 
     def _note(self, chooser: "Chooser", ending: Ending) -> str | None:
-        notes = []
-        if line := self._read_before_step:
-            notes.append(f"Before it, the script read stand-ins as 0, first at {line}; real values may lead elsewhere.")
+        notes = list(self._before_step)
         if ending.stopped and not chooser.has_a_step:
             notes.append(f"The script was stopped {ending.stopped}, so no later program was seen.")
         if ending.raised and self._guard:
@@ -177,7 +175,7 @@ class ScriptRun:
         chooser, before = self._chooser, self._chooser.taken
         answer = chooser.has_enough(call)
         if self._guard and chooser.taken and chooser.taken is not before and chooser.taken.number == 1:
-            self._read_before_step = self._guard.first_read
+            self._before_step = self._guard.notes()
         if self._guard and chooser.has_a_step:
             self._guard.forbid_writing()
         return answer

@@ -25,6 +25,9 @@ class Refusing:
     def before_reading(self, array):
         raise ReadError
 
+    def after_making(self, shard_bytes, held_bytes):
+        pass
+
 
 jax.config.update("jax_num_cpu_devices", 4)
 dry_run.start(Refusing(), for_gpu=True)
@@ -109,4 +112,6 @@ report = {
     "real": [np.asarray(jnp.arange(3) * 2).tolist(), int(step), is_stand_in(key), is_stand_in(weights)],
     "sharding": made["zeros_like"].sharding.is_equivalent_to(rows, 2),
 }
+middling = [jax.jit(jnp.add)(jnp.ones((2048, 1024), device=rows), np.ones((2048, 1024), "f")) for _ in range(64)]
+report["middling"] = sum(array.nbytes for array in middling if not is_stand_in(array))
 print(json.dumps(report))

@@ -21,18 +21,21 @@ if TYPE_CHECKING:
     import jax
 
 _WRITING = os.O_WRONLY | os.O_RDWR
-_MEMORY_SHARE = 0.5  # of what is free at the start
+_GROWTH_BYTES = 64 << 20  # after which it is worth learning what is free
+_COUNTS_TO_FILL = 16  # how often the stand-ins are counted while they fill a device
 
 
 class Guard:
     """A script may read a scalar that comes from stand-ins, to test or print it. It may write no file after that."""
 
-    def __init__(self, stop: Callable[[str], NoReturn]) -> None:
+    def __init__(self, stop: Callable[[str], NoReturn], limit_bytes: int | None) -> None:
         """Before the script starts. `stop` is given what the script was about to do, and holds its thread."""
         self._stop, self._our_files = stop, set(_files_being_written())
         self._scripts_threads: set[threading.Thread] | None = None
         self._may_write = True
         self.first_read: str | None = None  # the line
+        self._limit_bytes, self._uncounted_bytes = limit_bytes, 0
+        self.overflow: str | None = None  # where its stand-ins first exceeded a device
         sys.addaudithook(self._audit)
 
     def is_script(self) -> bool:
@@ -57,6 +60,27 @@ class Guard:
         self.first_read = self.first_read or _line()
         self.forbid_writing()
 
+    def after_making(self, shard_bytes: int, held_bytes: Callable[[], int]) -> None:
+        self._uncounted_bytes += shard_bytes
+        if self._limit_bytes and not self.overflow and self._uncounted_bytes * _COUNTS_TO_FILL > self._limit_bytes:
+            self._uncounted_bytes = 0
+            if (held := held_bytes()) > self._limit_bytes:
+                self.overflow = (
+                    f"{format_bytes(held)} at {_line()} on a device that has {format_bytes(self._limit_bytes)}"
+                )
+
+    def notes(self) -> list[str]:
+        """About what came before a step."""
+        notes = []
+        if self.overflow:
+            notes.append(
+                f"Its set-up does not fit: it holds {self.overflow}. Unless those arrays are meant for the host, "
+                "make them sharded, in a `jit` with out_shardings."
+            )
+        if line := self.first_read:
+            notes.append(f"Before it, the script read stand-ins as 0, first at {line}; real values may lead elsewhere.")
+        return notes
+
     def _audit(self, event: str, arguments: tuple[object, ...]) -> None:
         if event != "open" or self._may_write or not self.is_script():
             return
@@ -71,16 +95,18 @@ class Guard:
 
 class MemoryWatch:
     def __init__(self) -> None:
-        self._free_bytes = host_memory.available_bytes()
+        self._checked_bytes = 0
 
     def check(self) -> None:
-        """Raises PointError. The script cannot be held in the midst of filling an array, so its process must end."""
-        if (held := _resident_bytes()) > _MEMORY_SHARE * self._free_bytes:
-            frames = sys._current_frames()
+        """Raises PointError once the script holds more than is left. It may be in the midst of filling an array."""
+        if (held := _resident_bytes()) < self._checked_bytes + _GROWTH_BYTES:
+            return
+        self._checked_bytes = held
+        if held > (free := host_memory.available_bytes()):
             raise PointError(
-                f"The script was stopped at {_line(frames[threading.main_thread().ident or 0])}, holding "
-                f"{format_bytes(held)} of this machine's {format_bytes(self._free_bytes)} of free memory. "
-                "Only JAX's arrays take none in a plan: make large ones with jax.numpy or jax.random, not with NumPy."
+                f"The script was stopped at {_line(_main_frame())}, holding {format_bytes(held)} of this machine's "
+                f"memory with {format_bytes(free)} left. Only JAX's arrays take none in a plan: make large ones with "
+                "jax.numpy or jax.random, not with NumPy."
             )
 
 
@@ -91,11 +117,14 @@ def _resident_bytes() -> int:
         return 0
 
 
+def _main_frame() -> FrameType:
+    return sys._current_frames()[threading.main_thread().ident or 0]
+
+
 def _line(innermost: FrameType | None = None) -> str:
-    stack = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(innermost or sys._getframe())]
-    if threading.current_thread() is not threading.main_thread() and innermost is None:  # as one that saves for it
-        main = sys._current_frames()[threading.main_thread().ident or 0]
-        stack += [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(main)]
+    """A thread that saves for the script has no frame of the user's, but the main thread is waiting for it."""
+    frames = (*traceback.walk_stack(innermost or sys._getframe()), *traceback.walk_stack(_main_frame()))
+    stack = [(frame.f_code.co_filename, line) for frame, line in frames]
     lines = (frame for counts in (is_users, is_installed_model, is_outside_jax) for frame in stack if counts(frame[0]))
     return next((place(*frame) for frame in lines), "an unknown line")
 
@@ -107,4 +136,4 @@ def _files_being_written() -> dict[tuple[int, int], str]:
             status, flags = os.fstat(int(entry.name)), fcntl.fcntl(int(entry.name), fcntl.F_GETFL)
             if stat.S_ISREG(status.st_mode) and status.st_nlink and flags & _WRITING:
                 found[status.st_dev, status.st_ino] = os.path.realpath(entry)
-    return found
+    return {identity: name for identity, name in found.items() if not name.startswith("/dev/")}  # shared memory
