@@ -51,10 +51,10 @@ def names(records):
 
 
 def test_a_plan_gives_the_fewest_devices_that_fit_or_the_nearest_miss():
-    fsdp, dp, no_time = sentences(
+    fsdp, dp, no_time, *_ = sentences(
         [*planned({8: 110, 64: 105}, strategy="dp"), *planned({8: 100, 16: 50, 64: 20}, strategy="fsdp")]
     )
-    assert fsdp == "fsdp fits on as few as 16 devices (50 GiB of 60 GiB per device)."
+    assert fsdp == "fsdp fits on 16 devices (50 GiB of 60 GiB per device) but not on 8, with no count between planned."
     assert dp.startswith("dp does not fit on any device count planned (at best 105 GiB per device, on 64")
     assert "no rates" in no_time
 
@@ -65,8 +65,10 @@ def test_one_device_count_is_not_called_the_fewest():
 
 def test_a_plan_merges_sizes_that_need_the_same_count():
     text, _ = sentences(p for size in range(1, 21) for p in planned({2: 10 * size, 4: 5 * size}, size=size))
-    assert "as few as 2 devices at sizes 1 to 6 (up to 60 GiB of 60 GiB per device, with little to spare)" in text
-    assert "as few as 4 devices at sizes 7 to 12" in text
+    assert "on 2 devices at sizes 1 to 6 (up to 60 GiB of 60 GiB per device, with little to spare)" in text
+    assert (
+        "on 4 devices at sizes 7 to 12 (up to 60 GiB of 60 GiB per device, with little to spare) but not on 2" in text
+    )
     assert "does not fit on any device count planned at sizes 13 to 20 (at best 65 GiB" in text
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pipeline.analysis.guards import collective_in_words, refused_collectives, refused_findings
 from pipeline.analysis.phrases import point_name
+from pipeline.analysis.seeking import stepping_stones
 from pipeline.analysis.selection import grouped
 from pipeline.cli import summary
 from pipeline.cli.terminal import command, say, shown
@@ -15,6 +16,7 @@ from pipeline.results.folder import SweepFolder
 from pipeline.results.records import Results, fits
 from pipeline.sweep.publishing import Publisher, TrackingChoice
 from pipeline.sweep.results import assemble
+from pipeline.sweep.seeking import next_points
 from pipeline.wording import counted, listed
 
 BAD_POINT, UNTRACKED, PENDING = 1, 3, 4
@@ -48,11 +50,12 @@ def conclude(
     except KeyboardInterrupt:
         say(f"\nInterrupted. The points' records are safe. For the rest: {command('collect', folder.path)}")
         return 128 + signal.SIGINT
-    if any(record["status"] == "pending" for record in results["points"]):
+    unfinished = bool(next_points(folder))
+    if unfinished or any(record["status"] == "pending" for record in results["points"]):
         say(f"To run the pending points: {command('resume', folder.path)}")
     status = exit_status(results, folder.manifest.config.fail_on if fail_on is None else fail_on)
     summary.show_verdict(results)
-    return status or (BAD_POINT if not written else 0 if tracked else UNTRACKED)
+    return status or (PENDING if unfinished else BAD_POINT if not written else 0 if tracked else UNTRACKED)
 
 
 def show(results: Results, folder: SweepFolder) -> None:
@@ -82,6 +85,8 @@ def exit_status(results: Results, fail_on: Sequence[str]) -> int:
     refused = findings or collectives
     searched = any(record["layout"] for record in records)  # then the workload's own layout need not fit
     judged = [record for record in records if not searched or record["strategy"].startswith("found_")]
+    passed = stepping_stones(records)
+    judged = [record for record in judged if record["id"] not in passed]
     bad = any(record["status"] in ("wrong", "failed") or fits(record) is False for record in judged)
     if refused or bad or all(record["status"] == "skipped" for record in records):
         return BAD_POINT

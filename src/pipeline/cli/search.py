@@ -5,6 +5,8 @@ import shlex
 import signal
 import time
 
+from pipeline.analysis.seeking import stepping_stones
+from pipeline.analysis.seeking.sizes import MOST_PLANS
 from pipeline.cli import finish
 from pipeline.cli.drive import about_scripts
 from pipeline.cli.terminal import say, shown
@@ -13,7 +15,7 @@ from pipeline.errors import UsageError
 from pipeline.results.folder import SweepFolder
 from pipeline.results.records import Record
 from pipeline.sweep.creation import create_sweep
-from pipeline.sweep.searching import Cell, cells_of, search_cell, settle
+from pipeline.sweep.searching import Cell, cells_of, next_cell, search_cell, settle
 from pipeline.wording import counted
 
 
@@ -27,25 +29,38 @@ def begin(composed: Composed, started: float) -> int:
         say(note)
     if any(cell.point.script for cell in cells):
         say(about_scripts(planning=True))
-    interrupted = False
+    interrupted, rounds = False, [[cell] for cell in cells]
+    end = None if config.search.budget_s is None else started + config.search.budget_s
     try:
-        for done, cell in enumerate(cells):
-            say(f"{_place(cell)}:")
-            now, budget_s = time.time(), config.search.budget_s
-            deadline = None if budget_s is None else now + (started + budget_s - now) / (len(cells) - done)
-            search_cell(folder, cell, deadline, functools.partial(say, style="dim", indent=2))
+        for done, searched in enumerate(rounds):
+            _search_rounds(folder, searched, _share(end, len(rounds) - done))
     except KeyboardInterrupt:
         interrupted = True
     if interrupted and not folder.recorded_ids():
         folder.discard()
         say("\nInterrupted before any layout was found.", "bold")
         return 128 + signal.SIGINT
-    settle(folder, cells)
+    settle(folder, [cell for searched in rounds for cell in searched])
     if interrupted:
         say("\nInterrupted. What was found is kept.", "bold")
     status = finish.conclude(folder)
     _say_how_to_run(folder.records(), folder)
     return status or (finish.PENDING if interrupted else 0)
+
+
+def _search_rounds(folder: SweepFolder, searched: list[Cell], deadline: float | None) -> None:
+    """The one cell of `searched`, and those that `size=max` or `devices=min` add to it."""
+    for done, cell in enumerate(searched):
+        say(f"{_place(cell)}:")
+        own_deadline = _share(deadline, max(1, MOST_PLANS - done) if cell.point.sought else 1)
+        search_cell(folder, cell, own_deadline, functools.partial(say, style="dim", indent=2))
+        if cell.point.sought and (deadline is None or time.time() < deadline):
+            searched += filter(None, [next_cell(folder, searched)])
+
+
+def _share(deadline: float | None, parts: int) -> float | None:
+    """The end of the first of as many equal parts of the time that is left."""
+    return None if deadline is None else time.time() + (deadline - time.time()) / parts
 
 
 def _place(cell: Cell) -> str:
@@ -54,7 +69,8 @@ def _place(cell: Cell) -> str:
 
 def _say_how_to_run(records: list[Record], folder: SweepFolder) -> None:
     by_file: dict[str, list[Record]] = {}
-    for record in records:
+    passed = stepping_stones(records)
+    for record in (record for record in records if record["id"] not in passed):
         if (layout := record["layout"]) and layout["file"] and not record["step"]:
             by_file.setdefault(layout["file"], []).append(record)
     for name, (first, *rest) in by_file.items():

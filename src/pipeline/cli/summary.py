@@ -7,8 +7,10 @@ from rich.text import Text
 
 from pipeline.analysis.digest import distinct_findings
 from pipeline.analysis.phrases import point_name, some, step_sentence
+from pipeline.analysis.seeking import stepping_stones
 from pipeline.analysis.selection import by_workload, contender, grouped
 from pipeline.analysis.verdict import sweep_caveats, verdict
+from pipeline.analysis.verdict.choice import COMMAND_LEAD
 from pipeline.cli.table import STATUS_STYLES, show_rows, show_table
 from pipeline.cli.terminal import console, say, shown
 from pipeline.report.details import details, featured, having
@@ -97,7 +99,8 @@ def show_findings(results: Results) -> None:
 
 def show_details(results: Results) -> None:
     """Of a few points. The report and MLflow have the others."""
-    workloads = by_workload(results["points"])
+    passed = stepping_stones(results["points"])
+    workloads = by_workload(point for point in results["points"] if point["id"] not in passed)
     for points in workloads.values():
         for point in featured(points)[0 if len(workloads) <= _FEW_WORKLOADS else -1 :]:
             if tables := details(point, _DETAIL_ROWS):
@@ -124,7 +127,7 @@ def show_verdict(results: Results) -> None:
         say()
         say(workload, "bold")
         for sentence in sentences:
-            say(sentence, indent=2)
+            say(sentence, indent=2, wrap=not sentence.startswith(COMMAND_LEAD))
     for sentence in sweep_caveats(results):
         say()
         say(sentence)

@@ -12,10 +12,10 @@ from pipeline.wording import printable
 console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
 
 
-def say(text: str = "", style: str = "", indent: int = 0) -> None:
+def say(text: str = "", style: str = "", indent: int = 0, *, wrap: bool = True) -> None:
     """Wrapped for a person's terminal. In a pipe each sentence keeps its line, for grep."""
     lines = printable(text).split("\n")
-    if console.is_terminal:
+    if console.is_terminal and wrap:
         width = min(console.width, 120) - indent
         lines = [part for line in lines for part in _wrapped(line, width)]
     console.print(Text("\n".join(" " * indent + line for line in lines), style))

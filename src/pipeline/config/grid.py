@@ -5,14 +5,14 @@ import json
 import math
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
 from pipeline.config import scripts
 from pipeline.config.names import excludes, refuse_unknown_names
 from pipeline.config.quantities import LARGEST_COUNT, MAX_POINTS
-from pipeline.config.sections import ALL_STRATEGIES, PER_DEVICE, PER_NODE, GridConfig
+from pipeline.config.sections import ALL_STRATEGIES, FEWEST, PER_DEVICE, PER_NODE, GridConfig
 from pipeline.errors import UsageError
 from pipeline.results.axes import FAMILIES, Value
 from pipeline.results.commands import parse_command
@@ -75,8 +75,9 @@ def workload_paths(grids: Sequence[GridConfig]) -> dict[str, Path]:
         for axis, values in (vars(grid) | members).items():
             if values == [] and axis not in ("exclude", "workload"):
                 raise UsageError(f"the grid is empty, because {axis} has no values.")
-        if grid.scaling == "weak" and max(grid.size) * max(grid.devices) > LARGEST_COUNT:
-            raise UsageError(f"size={max(grid.size)} on each of {max(grid.devices):,} devices is too large.")
+        _refuse_what_cannot_be_sought(grid)
+        if grid.scaling == "weak" and (size := max(grid.sizes_on(1))) * max(grid.counts) > LARGEST_COUNT:
+            raise UsageError(f"size={size} on each of {max(grid.counts):,} devices is too large.")
         for path in map(Path, grid.workload):
             if paths.setdefault(path.stem, path) != path:
                 raise UsageError(f"two workloads are named '{path.stem}', {paths[path.stem]} and {path}; rename one.")
@@ -84,6 +85,15 @@ def workload_paths(grids: Sequence[GridConfig]) -> dict[str, Path]:
         raise UsageError(f"the axes multiply to {cells:,}, above the limit of {MAX_POINTS:,} points; shorten an axis.")
     flag_sets(grids)
     return paths
+
+
+def _refuse_what_cannot_be_sought(grid: GridConfig) -> None:
+    if grid.sought == "size" and FEWEST in grid.devices:
+        raise UsageError("size=max and devices=min cannot both be sought; give numbers for one of them.")
+    if grid.sought == "size" and grid.script and "size" not in scripts.placeholders(grid.script):
+        raise UsageError("size=max needs '${size}' in the script's command, in single quotes.")
+    if grid.sought == "devices" and len(grid.processes or []) > 1:
+        raise UsageError("devices=min takes one value of processes, such as per_device.")
 
 
 def script_infos(grids: Sequence[GridConfig]) -> dict[str, WorkloadInfo]:
@@ -108,7 +118,7 @@ def _parameters_used(grid: GridConfig) -> list[str]:
 def global_sizes(grids: Sequence[GridConfig], workload: Path) -> set[int]:
     """The smallest and the largest size of each grid that holds the workload."""
     return {
-        pick(grid.size) * (pick(grid.devices) if grid.scaling == "weak" else 1)
+        pick(grid.sizes_on(pick(grid.counts))) * (pick(grid.counts) if grid.scaling == "weak" else 1)
         for grid in grids
         for pick in (min, max)
         if str(workload) in grid.workload
@@ -198,7 +208,7 @@ def omissions(
 def _why_empty(grids: Sequence[GridConfig], workloads: Mapping[str, WorkloadInfo], machines: Machines) -> str:
     if not any(_strategies(grid, workloads[name]) for grid in grids for name in grid.names):
         return f"the sweep's strategies are not those of {listed(workloads)}; add strategy=all"
-    if any(machines.processes(devices, grid.processes) for grid in grids for devices in grid.devices):
+    if any(machines.processes(devices, grid.processes) for grid in grids for devices in grid.counts):
         return "`single` runs only with devices=1 and processes=1"
     return "no value of processes divides a value of devices"
 
@@ -214,13 +224,16 @@ def _strategies(grid: GridConfig, workload: WorkloadInfo) -> list[str]:
 def _points(grid: GridConfig, workloads: Mapping[str, WorkloadInfo], machines: Machines) -> Iterator[Point]:
     flag_names: list[str | None] = [*grid.xla_flags] or [None]
     environments = [{name: text for name, text in env.items() if text is not None} for env in combinations(grid.env)]
-    sizes: Sequence[int | None] = [None] if grid.script and "size" not in grid.placeholders else grid.size
+    has_size = not grid.script or "size" in grid.placeholders
+    pairs = [
+        (grid.sizes_on(n)[position], n) for position in range(len(grid.size) if has_size else 1) for n in grid.counts
+    ]
     for workload in (workloads[name] for name in grid.names):
         takes = _parameters_used(grid).__contains__ if grid.script else workload.takes
         taken = {name: values for name, values in grid.params.items() if takes(name)}
         meshes = combinations({axis: lengths for axis, lengths in grid.mesh.items() if axis in workload.mesh})
-        for arguments, size, devices in itertools.product(combinations(taken), sizes, grid.devices):
-            global_size = size * devices if size and grid.scaling == "weak" else size
+        for arguments, (size, devices) in itertools.product(combinations(taken), pairs):
+            global_size = (size * devices if grid.scaling == "weak" else size) if has_size else None
             script = _script(grid, {"size": global_size, "devices": devices, "params": arguments})
             for processes, flags, env, strategy in itertools.product(
                 machines.processes(devices, grid.processes), flag_names, environments, _strategies(grid, workload)
@@ -228,7 +241,7 @@ def _points(grid: GridConfig, workloads: Mapping[str, WorkloadInfo], machines: M
                 if strategy == "single" and devices > 1:
                     continue
                 for mesh in [{}] if strategy == "single" or strategy in workload.own_mesh else meshes:
-                    yield Point(
+                    point = Point(
                         workload=workload.name,
                         strategy=strategy,
                         devices=devices,
@@ -247,7 +260,45 @@ def _points(grid: GridConfig, workloads: Mapping[str, WorkloadInfo], machines: M
                         budget_s=grid.timing.budget_s,
                         timeout_s=grid.timeout_s,
                         skipped=machines.obstacle(devices, processes) or _misfit(workload.mesh, mesh, devices),
+                        sought=grid.sought,
                     )
+                    yield _on_its_mesh(point, grid, workload, machines) if grid.sought == "devices" else point
+
+
+def _on_its_mesh(point: Point, grid: GridConfig, workload: WorkloadInfo, machines: Machines) -> Point:
+    """`devices=min` starts with a count that the point's mesh can take."""
+    lengths = {**workload.mesh, **point.asked_mesh}.values() if point.strategy not in workload.own_mesh else [-1]
+    fixed = math.prod(length for length in lengths if length != -1)
+    count = math.lcm(fixed, point.devices) if -1 in lengths or not lengths else fixed
+    return _moved(point, count, grid, workload, machines) or point
+
+
+def moved(
+    point: Point, value: int, grids: Sequence[GridConfig], workload: WorkloadInfo, machines: Machines
+) -> Point | None:
+    """With another value on the axis that is sought. None if the grid can have no such point."""
+    values = {"size": point.size, "devices": point.devices, "params": point.arguments}
+    for grid in (grid for grid in grids if grid.sought == point.sought and point.workload in grid.names):
+        if point.script is None or [scripts.filled(word, values) for word in grid.script or []] == point.script.command:
+            there = _moved(point, value, grid, workload, machines)
+            return None if there is None or excludes(grid.exclude, _as_in_grid(there)) else there
+    return None
+
+
+def _moved(point: Point, value: int, grid: GridConfig, workload: WorkloadInfo, machines: Machines) -> Point | None:
+    is_weak = point.scaling == "weak"
+    if point.sought == "size":
+        point = replace(point, size=value * point.devices if is_weak else value)
+    else:
+        try:
+            nodes, processes = machines.nodes(value), machines.processes(value, grid.processes)[0]
+        except (UsageError, IndexError):
+            return None
+        size = point.size // point.devices * value if is_weak and point.size else point.size
+        skipped = machines.obstacle(value, processes) or _misfit(workload.mesh, point.asked_mesh, value)
+        point = replace(point, devices=value, nodes=nodes, processes=processes, size=size, skipped=skipped)
+    script = _script(grid, {"size": point.size, "devices": point.devices, "params": point.arguments})
+    return replace(point, script=script and point.script and replace(script, cwd=point.script.cwd))
 
 
 def _script(grid: GridConfig, values: Mapping[str, Value]) -> Script | None:

@@ -108,6 +108,11 @@ class Resolver:
             if key in ("size", "devices") or setting.head in ("mesh", "env"):
                 reader = _MEMBERS.get(setting.head) or keys.READERS[key]
                 self.axes[key] = schema.read_value(key, value, reader)
+                if key in ("size", "devices") and isinstance(self.axes[key][0], str):
+                    raise UsageError(
+                        f"{key}={self.axes[key][0]} cannot be sought, since a parameter is composed from ${{{key}}}; "
+                        "give numbers, or derive that parameter in the workload."
+                    )
             elif not keys.is_ours(key):  # the user's own key
                 several = isinstance(value, str)
                 self.axes[key] = parameters.parameter_values(value) if several else [parameters.typed(value)]

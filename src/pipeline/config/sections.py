@@ -15,11 +15,15 @@ from pipeline.errors import UsageError
 from pipeline.results.axes import FAMILIES, PLAIN_AXES, Value
 from pipeline.results.codes import COLLECTIVE_KINDS, FINDING_CODES
 from pipeline.results.commands import parse_command
+from pipeline.results.points import FIRST_COUNT
+from pipeline.results.records import Sought
 from pipeline.targets import Target, parse_target
 from pipeline.wording import suggestion
 
 PER_NODE, PER_DEVICE = "per_node", "per_device"
 ALL_STRATEGIES = "all"
+LARGEST, FEWEST = "max", "min"
+_FIRST_SIZE = 64  # at least, for `size=max`
 NO_TRACKING = "none"
 ONLY_IN_COMPARE = ("slower", "changed")
 
@@ -52,6 +56,18 @@ def _processes(value: object) -> list[int | str]:
         if item not in (PER_NODE, PER_DEVICE):
             raise ValueError(f"is not known; {suggestion(item, (PER_NODE, PER_DEVICE))}")
     return [*parse_counts([item for item in items if item not in named]), *dict.fromkeys(named)]
+
+
+def _counts_or(word: str) -> schema.Reader[list[int | str]]:
+    def read(value: object) -> list[int | str]:
+        items = [item.lower() for item in split_words(value)]
+        if {LARGEST, FEWEST}.isdisjoint(items):
+            return [*parse_counts(value)]
+        if items != [word]:
+            raise ValueError(f"must be numbers, or {word} alone")
+        return [word]
+
+    return read
 
 
 def _step(value: object) -> str:
@@ -174,9 +190,9 @@ class Timing:
 class GridConfig:
     workload: list[str] = key(lambda value: [] if value is None else schema.names(value))
     strategy: list[str] | None = key(optional(schema.words))
-    devices: list[int] = key(parse_counts)
+    devices: list[int | str] = key(_counts_or(FEWEST))
     processes: list[int | str] | None = key(optional(_processes))
-    size: list[int] = key(parse_counts)
+    size: list[int | str] = key(_counts_or(LARGEST))
     xla_flags: dict[str, str] = key(_flag_sets)
     scaling: str = key(one_of("strong", "weak"))
     exclude: list[dict[str, list[Any]]] = key(_exclusions)
@@ -195,6 +211,22 @@ class GridConfig:
     def names(self) -> list[str]:
         """Of its workloads, or of its script."""
         return [parse_command(self.script).name] if self.script else [PurePath(path).stem for path in self.workload]
+
+    @property
+    def sought(self) -> Sought | None:
+        return "size" if LARGEST in self.size else "devices" if FEWEST in self.devices else None
+
+    @property
+    def counts(self) -> list[int]:
+        """Of devices, for its first points."""
+        return [count if isinstance(count, int) else FIRST_COUNT for count in self.devices]
+
+    def sizes_on(self, devices: int) -> list[int]:
+        """For its first points."""
+        first = _FIRST_SIZE // FIRST_COUNT if self.scaling == "weak" else devices
+        while first < _FIRST_SIZE and self.scaling != "weak":
+            first *= 2
+        return [size if isinstance(size, int) else first for size in self.size]
 
     @property
     def placeholders(self) -> list[str]:

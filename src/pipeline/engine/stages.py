@@ -23,7 +23,7 @@ from pipeline.numerics.varied_checks import check_varied
 from pipeline.program import meshes
 from pipeline.results.location import LOCATING
 from pipeline.results.points import SCRIPT_STAGE
-from pipeline.results.records import Time, needed_bytes
+from pipeline.results.records import Time, fits, needed_bytes
 from pipeline.runtime.executable import Arguments
 from pipeline.wording import format_bytes
 
@@ -118,7 +118,9 @@ def _compiled(m: Measurement, arguments: Arguments | None, *, advising: bool = T
     m.executable.compile(arguments)
     compilation, reading = read_executable(m.executable, m.task.context)
     m = replace(m, compilation=compilation)
-    return replace(m, fixes=fixes.advise(reading, m.record())) if reading and advising else m
+    if not (reading and advising) or (m.task.point.sought and fits(m.record()) is False):  # each fix takes a compile
+        return m
+    return replace(m, fixes=fixes.advise(reading, m.record()))
 
 
 def _plan_unsharded(m: Measurement) -> Measurement:

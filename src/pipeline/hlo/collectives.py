@@ -126,7 +126,7 @@ def _filled_bytes(collective: Instruction, computation: HloComputation) -> int |
     if _kind(collective) != "ragged-all-to-all" or result is None:
         return result
     source = computation.instructions.get(collective.operands[0])
-    held = source and _total_bytes(arrays_in(source.shape))
+    held = _total_bytes(arrays_in(source.shape)) if source else None
     return None if held is None else min(held, result)
 
 

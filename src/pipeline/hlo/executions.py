@@ -43,7 +43,7 @@ def count_executions(program: HloModule) -> dict[str, Executions]:
 def _within(caller: Executions, site: Instruction, role: str) -> tuple[Instruction | None, int | None]:
     if site.opcode == "while" and repeats(site, role) is None:
         return site, 1
-    return caller.loop, caller.loop and _product(caller.per_iteration, repeats(site, role))
+    return caller.loop, _product(caller.per_iteration, repeats(site, role))
 
 
 def repeats(site: Instruction, role: str) -> int | None:

@@ -60,6 +60,8 @@ def _batches_to_plan(points: list[Point], at_once: int) -> list[Batch]:
         count = max(1, min(at_once, len(group) // _FEWEST_POINTS))
         for part in range(count):
             share = group[len(group) * part // count : len(group) * (part + 1) // count]
+            if any(point.sought for point in group):  # each round's points stand at the end
+                share = group[part::count]
             batches.append(Batch(f"{name}.{part + 1}" if part else name, 1, 1, 1, share))
     return batches
 

@@ -82,6 +82,17 @@ class Supervisor:
             # If we watched while another process gave this job up, so do we.
             progress.parked |= bool(progress.job and progress.job.parked and progress.job.name in self._watched)
 
+    def take_new_points(self) -> None:
+        """`size=max` and `devices=min` add them between jobs."""
+        if not any(point.sought for point in self._manifest.points):
+            return
+        self._folder.read_again()
+        if len(self._folder.manifest.points) != len(self._manifest.points):
+            self._manifest, self._counted, self._made_executor = self._folder.manifest, False, None
+            parked = {progress.batch.name for progress in self.progress if progress.parked}
+            self.progress = [Progress(each, None, parked=each.name in parked) for each in batches_of(self._manifest)]
+            self.reload()
+
     def look(self) -> list[tuple[Progress, JobState]]:
         """Bring `progress` up to date, and return the jobs that have ended."""
         open_jobs = [progress.job for progress in self.progress if progress.job and not progress.job.ended]

@@ -30,7 +30,7 @@ _OURS = (
 
 @dataclass(frozen=True)
 class Manifest:
-    """What a sweep set out to do. It is written once; a search adds the points that it found."""
+    """What a sweep set out to do. It is written once, but for the points that are chosen on the way."""
 
     sweep: SweepInfo
     cwd: str
@@ -120,8 +120,13 @@ class SweepFolder:
             raise
 
     def replace_points(self, points: list[Point]) -> None:
-        """For a search, which knows its points only at its end."""
+        """For a search, which knows its points only at its end, and for `size=max` and `devices=min`."""
         self._write_manifest(dataclasses.replace(self.manifest, points=points))
+
+    def read_again(self) -> None:
+        """Another process may have added points."""
+        for name in ("_opened", "_points"):
+            vars(self).pop(name, None)
 
     def replace_cluster(self, cluster: Cluster) -> None:
         sweep = self.manifest.sweep.copy()
@@ -164,7 +169,7 @@ class SweepFolder:
 
     def _write_manifest(self, manifest: Manifest) -> None:
         write_json(self.path / "sweep.json", {"format": FORMAT, **dataclasses.asdict(manifest)}, mode=0o600)
-        vars(self).pop("_opened", None)
+        self.read_again()
 
     def discard(self) -> None:
         """Undo `create`, for a sweep of which nothing was launched."""

@@ -19,7 +19,7 @@ ADDED: dict[str, dict[str, object]] = {
         "env": {},
         **dict.fromkeys(("location", "excuse", "not_finite", "fingerprints", "traffic", "throughput", "predicted")),
         **dict.fromkeys(("profile", "trace", "layout", "recompiles", "callback_shapes", "remedies", "step")),
-        "loops": None,
+        **dict.fromkeys(("loops", "sought", "command")),
     },
     "step": {"note": None},
     "memory": {"host_bytes": None, "at_peak": None},

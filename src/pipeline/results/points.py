@@ -5,11 +5,12 @@ from typing import Literal
 
 from pipeline.results.axes import Axes, Value
 from pipeline.results.commands import PythonCommand, parse_command
-from pipeline.results.records import FailureInfo, Record, Status, blank_record
+from pipeline.results.records import FailureInfo, Record, Sought, Status, blank_record
 
 STANDARD_STRATEGIES = ("single", "jit", "explicit")
 PER_SHARD_STRATEGIES = ("shard_map", "pmap", "pmap_unplaced")
 SCRIPT_STRATEGY = "script"  # a script's one strategy: its own
+FIRST_COUNT = 8  # of devices, for `devices=min`
 SCRIPT_STAGE = "running the script"  # a failure there has the script's own output as its traceback
 
 
@@ -44,12 +45,13 @@ class Point(Axes):
     arguments: dict[str, Value] = field(default_factory=dict, hash=False)  # what `build` gets for `params`, composed
     variables: dict[str, str] = field(default_factory=dict, hash=False)  # what the ranks get for `env`
     script: Script | None = field(default=None, hash=False)
+    sought: Sought | None = None
 
     def record(
         self, status: Status, platform: str | None, reason: str | None = None, failure: FailureInfo | None = None
     ) -> Record:
         known = {"nodes": self.nodes, "scaling": self.scaling, "platform": platform, "failure": failure}
-        return blank_record(id=self.id, **self.as_fields(), **known, status=status, reason=reason)
+        return blank_record(id=self.id, **self.as_fields(), **known, sought=self.sought, status=status, reason=reason)
 
 
 @dataclass(frozen=True)

@@ -278,6 +278,9 @@ class StepInfo(TypedDict):
     note: str | None  # what the stand-ins of a plan may have changed
 
 
+Sought = Literal["size", "devices"]  # by `size=max` or `devices=min`
+
+
 class Record(TypedDict):
     id: str  # unique within a sweep, the same in every sweep, and safe as a file name
     workload: str
@@ -291,6 +294,8 @@ class Record(TypedDict):
     asked_mesh: dict[str, int]  # the point's `mesh.AXIS` values
     env: dict[str, str]
     scaling: Literal["strong", "weak"]
+    sought: Sought | None  # the axis on which its value was chosen
+    command: list[str] | None  # of a script in a plan, with its values filled in and secrets hidden
     platform: str | None  # "cpu" or "gpu"
     status: Status
     reason: str | None

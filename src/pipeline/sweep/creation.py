@@ -146,7 +146,7 @@ def _free_folder(config: Config, default: Path) -> SweepFolder:
 
 
 def _refuse_impossible_devices(verb: Verb, config: Config, machines: grid.Machines) -> None:
-    counts = sorted({devices for each in config.grids for devices in each.devices})
+    counts = sorted({devices for each in config.grids for devices in each.counts})
     local_cpu = config.cluster.kind == "local" and config.cluster.platform == "cpu"
     if (config.target.platform == "cpu" if verb == "plan" else local_cpu) and counts[-1] > _MOST_VIRTUAL_DEVICES:
         raise UsageError(
@@ -154,7 +154,7 @@ def _refuse_impossible_devices(verb: Verb, config: Config, machines: grid.Machin
             "`plan target=h100` compiles for more."
         )
     if (
-        most := max((n for each in config.grids if each.script for n in each.devices), default=0)
+        most := max((n for each in config.grids if each.script for n in each.counts), default=0)
     ) > _MOST_VIRTUAL_DEVICES and verb == "plan":
         raise UsageError(f"devices={most} is above the {_MOST_VIRTUAL_DEVICES:,} on which a script can be planned.")
     for devices in counts:
@@ -162,6 +162,11 @@ def _refuse_impossible_devices(verb: Verb, config: Config, machines: grid.Machin
 
 
 def _refuse_what_has_no_effect(verb: Verb, config: Config) -> None:
+    for asked in {"size=max" if each.sought == "size" else "devices=min" for each in config.grids if each.sought}:
+        if verb == "run":
+            raise UsageError(f"{asked} is for the verbs `plan` and `search`; a run takes the number that they find.")
+        if not (config.device_memory or config.target.limit_bytes):
+            raise UsageError(f"{asked} needs a limit to the memory; give a target such as h100, or device_memory.")
     if verb != "run" and config.profile:
         raise UsageError(f"profile=true measures calls, and `{verb}` makes none; a GPU plan predicts each line's time.")
     if verb == "plan":

@@ -18,6 +18,7 @@ from pipeline.results.files import keep_private
 from pipeline.results.folder import SweepFolder
 from pipeline.sweep.locks import if_free, is_driven, supervision_lease
 from pipeline.sweep.publishing import TrackingChoice
+from pipeline.sweep.seeking import add_next_points
 
 DETACHED_LOG = "detached.log"
 URI_VARIABLE = "SHARDSWEEP_DRIVER_URI"  # on the command line, others could read its password
@@ -35,7 +36,7 @@ def follow(
     while True:
         with _when_free(lease, supervisor, say, show):
             try:
-                _drive(supervisor, lease, show, reopen=reopen)
+                _drive(folder, supervisor, lease, show, reopen=reopen)
             except BaseException:
                 if not supervisor.on_slurm:
                     _stop(supervisor, settle=True)
@@ -44,7 +45,10 @@ def follow(
                 return
 
 
-def _drive(supervisor: Supervisor, lease: SoftFileLease, show: Callable[[], None], *, reopen: bool) -> None:
+def _drive(
+    folder: SweepFolder, supervisor: Supervisor, lease: SoftFileLease, show: Callable[[], None], *, reopen: bool
+) -> None:
+    supervisor.take_new_points()
     supervisor.reload()
     if reopen:
         supervisor.reopen()
@@ -60,7 +64,9 @@ def _drive(supervisor: Supervisor, lease: SoftFileLease, show: Callable[[], None
             continue
         show()
         if not supervisor.busy:
-            return
+            if folder.cancelled.exists() or not add_next_points(folder):
+                return
+            supervisor.take_new_points()
         _pause(supervisor)
 
 
@@ -111,10 +117,12 @@ def cancel(folder: SweepFolder, supervisor: Supervisor) -> list[Progress]:
     """Returns the jobs that were live. Those that will not go stay in `supervisor.live`."""
     with contextlib.suppress(OSError):  # a full disk must not keep jobs alive
         folder.cancelled.touch()  # a process that drives the sweep sees this, and submits no more
+    supervisor.take_new_points()
     supervisor.look()
     were_live = supervisor.live
     supervisor.cancel()
     with if_free(supervision_lease(folder), timeout_s=_DRIVER_PATIENCE_S) as free:
+        supervisor.take_new_points()
         supervisor.reload()  # the driving process may have submitted one more meanwhile
         _stop(supervisor, settle=free)
     return were_live

@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -15,6 +16,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from pipeline.analysis.seeking import brackets
 from pipeline.errors import UsageError
 from pipeline.launch import scripts
 from pipeline.results.addresses import own_address
@@ -24,6 +26,7 @@ from pipeline.results.folder import Manifest, SweepFolder
 from pipeline.results.launches import Launch, tail
 from pipeline.results.points import SCRIPT_STRATEGY, Point
 from pipeline.results.searches import LAYOUTS, SearchOrder, found_point
+from pipeline.sweep.seeking import moved, next_point
 
 _NO_LAYOUTS = ("single", "explicit", "pmap", "pmap_unplaced")  # strategies that say nothing more than the others
 _ATTEMPTS = 3
@@ -49,13 +52,35 @@ def cells_of(folder: SweepFolder) -> list[Cell]:
         without = (*_NO_LAYOUTS, *["jit"] * bool(manifest.workloads[cell.workload].default_specs))
         own = [point for point in points if point.strategy in named or point.strategy not in without]
         own = [point for point in own if not re.fullmatch(r"found_\d+", point.strategy)]
-        name = f"layouts-{cell.file_name(without=('strategy', 'processes'))}.py"
-        cells.append(Cell(replace(cell, asked_mesh=points[0].asked_mesh), own, name))
-    cells[-1] = replace(cells[-1], file=LAYOUTS)
+        cells.append(Cell(replace(cell, asked_mesh=points[0].asked_mesh), own, _file_name(cell)))
+    if not cells[-1].point.sought:  # else it is not yet known which is the answer
+        cells[-1] = replace(cells[-1], file=LAYOUTS)
     if taken := [cell.file for cell in cells if (folder.path / cell.file).exists()]:
         folder.discard()
         raise UsageError(f"{folder.path} already holds '{taken[0]}', which a search writes; choose another out.")
     return cells
+
+
+def _file_name(cell: Point) -> str:
+    return f"layouts-{cell.file_name(without=('strategy', 'processes'))}.py"
+
+
+def next_cell(folder: SweepFolder, searched: list[Cell]) -> Cell | None:
+    """For `size=max` and `devices=min`. `searched` differ only in that value."""
+    manifest, first = folder.manifest, searched[0]
+    records = [folder.read_record(point.id) for cell in searched for point in _found(folder, cell)]
+    found = brackets([record for record in records if record])
+    point = found and next_point(manifest, found[0], replace(first.point, asked_mesh={}))
+    if not point or any(point.id == replace(cell.point, asked_mesh={}).id for cell in searched):
+        return None
+    value = found[0].value(point.record("pending", None))
+    own = [each for each in (moved(manifest, each, value) for each in first.own) if each]
+    return Cell(replace(point, asked_mesh=first.point.asked_mesh), own, _file_name(point))
+
+
+def _found(folder: SweepFolder, cell: Cell) -> list[Point]:
+    recorded, points = folder.recorded_ids(), (found_point(cell.point, rank) for rank in itertools.count(1))
+    return list(itertools.takewhile(lambda point: point.id in recorded, points))
 
 
 def search_cell(folder: SweepFolder, cell: Cell, deadline: float | None, tell: Callable[[str], None]) -> None:
@@ -86,12 +111,12 @@ def search_cell(folder: SweepFolder, cell: Cell, deadline: float | None, tell: C
 
 def settle(folder: SweepFolder, cells: list[Cell]) -> None:
     """Makes what was found the sweep's points, each cell's before the workload's own."""
-    recorded, points = folder.recorded_ids(), []
-    for cell in cells:
-        found = (found_point(cell.point, rank) for rank in itertools.count(1))
-        points += [*itertools.takewhile(lambda point: point.id in recorded, found), *cell.own]
-    if points:
+    if points := [point for cell in cells for point in (*_found(folder, cell), *cell.own)]:
         folder.replace_points(points)
+    answers = (each.answer for each in brackets(folder.records()) if each.answer and each.answer["layout"])
+    best = max(answers, key=lambda record: record["devices"], default=None)
+    if best and best["layout"] and best["layout"]["file"] and not (folder.path / LAYOUTS).exists():
+        shutil.copy(folder.path / best["layout"]["file"], folder.path / LAYOUTS)
 
 
 def _work(folder: SweepFolder, order: SearchOrder, tell: Callable[[str], None]) -> tuple[int, list[str]]:

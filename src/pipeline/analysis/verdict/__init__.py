@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from pipeline.analysis.seeking import stepping_stones
 from pipeline.analysis.selection import (
     by_workload,
     different_operations,
@@ -13,9 +14,12 @@ from pipeline.analysis.selection import (
 from pipeline.analysis.verdict.alarms import alarm_sentences
 from pipeline.analysis.verdict.bandwidths import bandwidth_sentences
 from pipeline.analysis.verdict.caveats import measurement_caveats, unfinished_sentences, virtual_sentences
+from pipeline.analysis.verdict.choice import choice_sentences
 from pipeline.analysis.verdict.device_counts import scaling_sentences
+from pipeline.analysis.verdict.fitting import limit_sentences
 from pipeline.analysis.verdict.parameters import per_parameters
 from pipeline.analysis.verdict.plans import measured_links_sentences, plan_sentences
+from pipeline.analysis.verdict.sought import sought_sentences
 from pipeline.analysis.verdict.throughput import throughput_sentences
 from pipeline.analysis.verdict.winners import ranking_sentences
 from pipeline.results.records import Record, Results
@@ -26,20 +30,24 @@ __all__ = ["sweep_caveats", "verdict"]
 
 def verdict(results: Results) -> dict[str, list[str]]:
     """Sentences by workload, worst news first. They hold no control characters, but may look like markup."""
-    planned, difference = results["sweep"]["verb"] != "run", min_difference(results)
     return {
-        workload: [printable(text).replace("\n", "\\n") for text in _sentences(points, planned, difference)]
+        workload: [printable(text).replace("\n", "\\n") for text in _sentences(points, results)]
         for workload, points in by_workload(results["points"]).items()
     }
 
 
 def sweep_caveats(results: Results) -> list[str]:
     """What holds for every workload, and so is said once, after their verdicts."""
-    return [*virtual_sentences(results["points"]), *measured_links_sentences(results)]
+    return [*virtual_sentences(results["points"]), *measured_links_sentences(results), *limit_sentences(results)]
 
 
-def _sentences(points: Sequence[Record], planned: bool, difference: float) -> list[str]:
-    answers = plan_sentences(points) if planned else _measured_answers(points, difference)
+def _sentences(tried: Sequence[Record], results: Results) -> list[str]:
+    planned, passed = results["sweep"]["verb"] != "run", stepping_stones(tried)
+    points = [point for point in tried if point["id"] not in passed]
+    if planned:
+        answers = [*sought_sentences(tried), *plan_sentences(points), *choice_sentences(points, results)]
+    else:
+        answers = _measured_answers(points, min_difference(results))
     return [
         *alarm_sentences(points),
         *_search_sentences(points),

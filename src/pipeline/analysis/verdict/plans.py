@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from pipeline.analysis.phrases import capitalised, factor, percent, some
+from pipeline.analysis.phrases import capitalised, factor, percent, place_name, some
 from pipeline.analysis.predictions import (
     TIE,
     GpuHours,
@@ -24,10 +24,11 @@ from pipeline.analysis.selection import (
     global_size,
     work_of,
 )
+from pipeline.analysis.senders import loop_sentences
 from pipeline.analysis.verdict.fitting import fitting_sentences
 from pipeline.analysis.verdict.parameters import per_parameters
 from pipeline.results.codes import COLLECTIVE_KINDS
-from pipeline.results.records import Limit, Record, Results
+from pipeline.results.records import Limit, Record, Results, fits
 from pipeline.wording import counted, format_seconds, format_throughput
 
 _MOST_CONTESTS = 3
@@ -47,7 +48,8 @@ def plan_sentences(points: Sequence[Record]) -> list[str]:
     planned = [point for point in points if point["status"] == "planned"]
     if not planned:
         return []
-    sentences = per_parameters(planned, fitting_sentences)
+    given = [point for point in planned if not point["sought"] or fits(point) is None]
+    sentences = per_parameters(given, fitting_sentences) if given else []
     if (fitting := runnable(planned)) and not different_operations(planned):
         hours = GpuHours.of(planned)
         sentences += _rankings(fitting) if all(map(work_of, fitting)) else per_parameters(fitting, _rankings)
@@ -195,4 +197,9 @@ def _left_out(points: Sequence[Record]) -> list[str]:
     )
     whose = f"The {'time' if len(bounded) == 1 else 'times'} of {counted(len(bounded), 'point')}"
     verb = "is a lower bound" if len(bounded) == 1 else "are lower bounds"
-    return [f"{whose} {verb}, because the model cannot time {some(missing, 4)}."] if bounded else []
+    if not bounded:
+        return []
+    largest = max(bounded, key=lambda point: (fits(point) is not False, point["devices"], global_size(point)))
+    where = f"For {place_name(largest)}: " if points[1:] else ""
+    loops = [where + " ".join(said)] if (said := loop_sentences(largest)) else []
+    return [f"{whose} {verb}, because the model cannot time {some(missing, 4)}.", *loops]

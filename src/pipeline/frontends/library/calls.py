@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import socket
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 from jax.experimental import multihost_utils
@@ -16,6 +16,7 @@ from pipeline.engine.measurement import Measurement, Stage, run_stages
 from pipeline.errors import UsageError
 from pipeline.failures import ContractError, NotApplicableError, PointEndedError, PointError, describe_error
 from pipeline.findings import diagnose
+from pipeline.frontends.library.fewest import fewest
 from pipeline.frontends.library.peers import together
 from pipeline.frontends.library.placement import MeshLike, WantedMesh, wanted_mesh
 from pipeline.frontends.library.result import Result
@@ -82,7 +83,7 @@ def plan(
     fn: Callable[..., Any],
     /,
     *arguments: Any,
-    devices: int | None = None,
+    devices: int | Literal["min"] | None = None,
     target: str | Target = "cpu",
     mesh: MeshLike | None = None,
     in_specs: Any = None,
@@ -93,7 +94,11 @@ def plan(
     """Compile `fn` for devices that need not be here: what would it communicate, would it fit, how fast would it be?
 
     The arguments are arrays or `jax.ShapeDtypeStruct`s. Nothing is allocated or run.
+    `devices="min"` plans a few counts, and gives the fewest that fit, or else the nearest miss.
     """
+    if devices == "min":
+        options = {"mesh": mesh, "in_specs": in_specs, "out_specs": out_specs, "donate": donate, "expected": expected}
+        return fewest(lambda count: [plan(fn, *arguments, devices=count, target=target, **options)], target)[0]
     with apart_from_caller() as context:
         subject = Subject(fn, arguments)
         wanted = wanted_mesh(subject, mesh, context, (in_specs, out_specs))
@@ -101,7 +106,7 @@ def plan(
         if mesh is None and len(wanted.sizes) == 1:  # one axis can take any number
             wanted = dataclasses.replace(wanted, sizes=dict.fromkeys(wanted.sizes, -1))
         site = site_for_plan(target, count)
-        options = Options(in_specs, out_specs, donate, expected)
+        given = Options(in_specs, out_specs, donate, expected)
         files = UsersFiles()
         with posing_for(site.target):  # also where it is traced under the caller's own mesh
             task = task_for(
@@ -109,7 +114,7 @@ def plan(
                 subject.inputs(),
                 wanted.on(site.devices),
                 wanted.own,
-                options,
+                given,
                 Context(site, ProcessGroup(), files),
             )
         return Result(diagnose(run_stages(Measurement(task), stages.to_plan(task), _guard).record(), files.text_at))

@@ -2,7 +2,7 @@
 
 import html
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pipeline.analysis.guards import collective_in_words, refused_collectives
 from pipeline.analysis.predictions import unmodelled_sentence
@@ -17,6 +17,7 @@ _LINES_SHOWN = 5
 @dataclass(frozen=True, repr=False)
 class Result:
     record: Record  # as a point in results.json
+    note: str | None = field(default=None, kw_only=True)  # what `devices="min"` has tried
 
     @property
     def status(self) -> Status:
@@ -64,6 +65,7 @@ class Result:
         traffic = [f"  {line}" for line in (*self._traffic(), *loop_sentences(self.record))]
         if (predicted := self.record["predicted"]) and predicted["lower_bound"]:
             traffic.append(f"  {unmodelled_sentence(self.record)}")
+        traffic += [self.note] if self.note else []
         return "\n".join([self._headline(), *self._reason(), *traffic, *map(_finding_in_words, self.findings)])
 
     def _repr_html_(self) -> str:

@@ -7,7 +7,7 @@ import math
 import sys
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import jax
 from jax.sharding import Mesh
@@ -16,6 +16,7 @@ from pipeline.engine.tasks import Description
 from pipeline.findings import diagnose
 from pipeline.frontends.functions import defined_at
 from pipeline.frontends.library.calls import apart_from_caller, plan, site_for_plan
+from pipeline.frontends.library.fewest import fewest
 from pipeline.frontends.library.placement import MeshLike, wanted_mesh
 from pipeline.frontends.library.result import Result
 from pipeline.frontends.library.subject import Subject, mesh_of, with_jit_options
@@ -71,7 +72,7 @@ def search(
     fn: Callable[..., Any],
     /,
     *arguments: Any,
-    devices: int | None = None,
+    devices: int | Literal["min"] | None = None,
     target: str | Target = "cpu",
     mesh: MeshLike | None = None,
     in_specs: Any = None,
@@ -85,11 +86,16 @@ def search(
 
     `mesh`, `in_specs` and `out_specs` describe the caller's own layout, which is set aside and planned as `.own`.
     If nothing fits, the one result is the nearest miss. Ctrl-C returns what has been found.
+    `devices="min"` searches a few counts, each within `budget_s`, and gives the layouts for the fewest that fit.
     """
     if type(keep) is not int or keep < 1:
         raise ValueError(f"keep must be a whole number from 1 up, not {keep!r}.")
     if budget_s is not None and not (isinstance(budget_s, int | float) and 0 < budget_s <= math.inf):
         raise ValueError(f"budget_s must be a positive number of seconds, not {budget_s!r}.")
+    options = {"mesh": mesh, "in_specs": in_specs, "out_specs": out_specs, "expected": expected}
+    if devices == "min":
+        options |= {"target": target, "donate": donate, "keep": keep, "budget_s": budget_s}
+        return fewest(lambda count: search(fn, *arguments, devices=count, **options), target)
     with apart_from_caller() as context:
         subject = Subject(fn, arguments)
         wanted = wanted_mesh(subject, mesh, context, (in_specs, out_specs))
@@ -106,9 +112,8 @@ def search(
         results = Layouts(_result(found, rank, searching, files) for rank, found in enumerate(searching.best, 1))
         results.notes = searching.notes
     if not interrupted and (in_specs is not None or any(map(mesh_of, subject.leaves))):
-        options = {"mesh": mesh, "in_specs": in_specs, "out_specs": out_specs, "donate": donate, "expected": expected}
         try:
-            results.own = plan(fn, *arguments, devices=count, target=target, **options)
+            results.own = plan(fn, *arguments, devices=count, target=target, donate=donate, **options)
         except ValueError as error:
             results.notes = [*results.notes, f"The call's own layout cannot be planned: {error}"]
     return results
