@@ -41,7 +41,7 @@ def figures(seeds):
     for model in (1, 2, 4):
         records = [checked(step.fn, seed, model) for seed in range(seeds)]
         right = sum(record["status"] == "ok" for record in records)
-        coarsest = max(record["check"]["resolution"] for record in records)
+        coarsest = max(record["check"]["upcast_resolution"] for record in records)
         detail = f"resolution {coarsest:.1g} at worst {' '.join(record['reason'] or '' for record in records)}"
         yield Figure(f"seeds that are ok on {8 // model}x{model}", right, ">=", seeds, detail)
     record = checked(with_one_wrong_token, 0, 2, reference=step.fn)

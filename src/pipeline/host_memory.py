@@ -1,5 +1,6 @@
 """How much of this machine's memory a process may still take."""
 
+import ctypes
 import sys
 from pathlib import Path
 
@@ -9,6 +10,12 @@ _CGROUPS = Path("/sys/fs/cgroup")
 def available_bytes() -> int:
     """What is free or can be freed, within the limit of a container or of a SLURM job's control group."""
     return max(0, min([_free_bytes(), *_control_group_headroom()]))
+
+
+def release_freed() -> None:
+    """glibc keeps what each thread has freed for that thread, so that programs which run in turn add up."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _free_bytes() -> int:

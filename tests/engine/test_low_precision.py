@@ -38,7 +38,7 @@ def test_planted_errors_are_wrong_and_rounding_is_not(measured):
     assert (with_status(records, "ok"), with_status(records, "wrong")) == (tuple(records)[:3], ERRORS)
     check, blunted = records["in_halves"]["check"], records["other_constants"]["check"]
     assert (check["precision"], check["widened_from"], check["note"]) == ("float32", ["bfloat16"], None)
-    assert check["resolution"] < 1e-5 < blunted["resolution"] < 0.02
+    assert check["upcast_resolution"] < 1e-5 < blunted["upcast_resolution"] < 0.02
     assert "constants" in blunted["note"]
     assert (records["jit"]["check"]["precision"], records["jit"]["check"]["widened_from"]) == ("float32", ["bfloat16"])
 

@@ -39,7 +39,7 @@ def job(tmp_path, monkeypatch):
         compiles.clear()
         with opened(write(folder / "w.py", text), folder / "copies") as measure:
             record = measure(64, "shard_map", devices=devices, cache=ReferenceCache(content, kept.append))["shard_map"]
-        return record, next(iter(kept), None), len(compiles)
+        return record, kept[-1] if kept else None, len(compiles)
 
     return run
 

@@ -5,7 +5,6 @@ from pathlib import Path
 import jax
 import pytest
 
-from pipeline.program import regroup
 from pipeline.runtime.executable import Executable
 from support.command import write
 from support.in_process import codes, opened
@@ -150,16 +149,3 @@ def test_a_reference_that_exhausts_its_device_is_checked_at_a_smaller_size(step,
         right, wrong = measure(1024, "jit", "off").values()
     assert (right["status"], wrong["status"]) == ("ok", "wrong")
     assert 256 <= right["check"]["size"] <= 600
-
-
-@pytest.mark.parametrize(
-    ("on_gpu", "precision", "status"), [(1, None, "ok"), (1, "highest", "wrong"), (0, None, "wrong")]
-)
-def test_tf32_is_rounding_where_a_gpu_may_choose_it(on_gpu, precision, status, tmp_path, monkeypatch):
-    more = f"""
-    fn = lambda x: jnp.dot(x.T, x, precision={precision!r})
-    VARIANTS = {{"tf32": {{"fn": lambda x: fn(jax.lax.reduce_precision(x, 8, 10))}}}}
-    """
-    monkeypatch.setattr(regroup, "has_tf32", lambda: on_gpu)
-    with opened(write(tmp_path / "w.py", ROWS + more), tmp_path / "copies") as measure:
-        assert measure(256, "tf32")["tf32"]["status"] == status

@@ -12,6 +12,10 @@ def checked_in(record: Record) -> str | None:
     text = check["precision"] + (f", upcast from {listed(check['widened_from'])}" if check["widened_from"] else "")
     if check["resolution"] is None:
         return text
-    if check["resolution"] >= 1:
+    if (check["upcast_resolution"] or check["resolution"]) >= 1:
         return f"{text}: one output is all rounding, so an error as large as itself would not show"
-    return f"{text}: an error of about {check['resolution']:.1g} of an output's largest value would show"
+    finest = check["upcast_resolution"] or check["resolution"]
+    shows = f"{text}: an error of about {finest:.1g} of an output's largest value would show"
+    if finest == check["resolution"]:
+        return shows
+    return f"{shows} there. As it is written, it is within {check['resolution']:.2g} of the reference"

@@ -28,7 +28,7 @@ def check(candidate: Candidate, outputs: list[Output]) -> tuple[Verdict, Compari
     else:
         prints = fingerprints.completed(fingerprints.unjudged(outputs, _types(problem), ranks), None, candidate)
     if decided is None or decided.judgement.status == "unchecked" or decided.suspicion:
-        differing = differing or copies.differing(outputs, ranks)
+        differing = differing or copies.differing(outputs, _types(problem), ranks)
     if differing:
         return verdicts.of_copies(differing, size, prints), None
     if decided is None and (obstacle := _obstacle(problem)):
@@ -83,7 +83,9 @@ def _confirmed_by_cached_outputs(candidate: Candidate, outputs: list[Output]) ->
     if not problem.has_cached_outputs() or mismatch(outputs, problem.cached_outputs, problem.ranks):
         return None
     given, varied = problem.computation.tolerance, problem.variation is not None
-    rule, remark = (Rule("fixed", **given, varied=varied), _OWN_TOLERANCE) if given else (Rule(varied=varied), None)
+    rule, remark = (
+        (Rule("fixed", given["rtol"], given["atol"], varied), _OWN_TOLERANCE) if given else (Rule(varied=varied), None)
+    )
     judgement = judge(outputs, problem.cached_outputs, rule, problem.ranks)
     confirmed = Comparison(candidate, candidate.executable, outputs, None, rule, judgement, note=remark)
     return confirmed if judgement.status == "ok" else None
@@ -93,6 +95,7 @@ def _has_an_answer(problem: Problem) -> bool:
     if problem.reference_load() > 1:
         return False
     problem.input_cache.make_room(problem.reference_bytes())
+    problem.release_freed()
     if not problem.ranks.broadcast(
         not problem.ranks.leads or problem.reference.compute(may_fail=bool(problem.variation))
     ):
@@ -111,7 +114,7 @@ def _decide(candidate: Candidate, outputs: list[Output]) -> Comparison | None:
         answer, types = problem.reference.real if problem.ranks.leads else None, _types(problem)
         real = Comparison(candidate, candidate.executable, outputs, answer, low_precision_types=types)
         if given := problem.computation.tolerance:
-            own = replace(real.by(Rule("fixed", **given)), note=_OWN_TOLERANCE)
+            own = replace(real.by(Rule("fixed", given["rtol"], given["atol"])), note=_OWN_TOLERANCE)
             # It is meant for the given inputs, from which the result may well be smaller.
             is_gross = own.judgement.status == "wrong" and problem.variation is not None
             return real.by(Rule("coarse", _COARSE)) if is_gross else own

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from pipeline.numerics import copies
 from pipeline.numerics.problem import Candidate, Problem
 from pipeline.numerics.reference_outputs import ReferenceOutputs
 from pipeline.numerics.tolerance import Rule
@@ -41,6 +42,9 @@ class Comparison:
     def by(self, rule: Rule) -> "Comparison":
         ranks, rule = self.problem.ranks, replace(rule, varied=self.problem.variation is not None)
         judgement = mismatch(self.outputs, self.answer, ranks) or judge(self.outputs, self.answer, rule, ranks)
+        if judgement.replicas_differ:  # copies that were summed in other orders can be wrong alike
+            types = self.low_precision_types if self.rounds_coarsely else ()
+            judgement = replace(judgement, replicas_differ=copies.differing(self.outputs, types, ranks) is not None)
         return replace(self, rule=rule, judgement=judgement)
 
     def bare(self) -> "Comparison":

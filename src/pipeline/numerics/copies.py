@@ -1,17 +1,16 @@
 """Copies that must agree, whatever the right answer is."""
 
 import hashlib
-from collections import defaultdict
 from collections.abc import Collection, Mapping
 
 import numpy as np
 
 from pipeline.numerics import tolerance
 from pipeline.numerics.verify import Judgement, distinct_copies
-from pipeline.program.dtypes import epsilon, float_bits
+from pipeline.program.dtypes import Precision, epsilon, float_bits
 from pipeline.program.program import Program
 from pipeline.program.roles import roles
-from pipeline.runtime.outputs import Bounds, Output, Shard, raw_bytes
+from pipeline.runtime.outputs import Output, Shard, raw_bytes
 from pipeline.runtime.process_group import ProcessGroup
 
 _EPSILONS = 4  # devices that reduced their gradients do the same arithmetic, and as a rule agree in every bit
@@ -19,27 +18,30 @@ _EPSILONS = 4  # devices that reduced their gradients do the same arithmetic, an
 _MOST_EPSILONS, _LARGEST_PART = 256, 2.0**-5
 
 
-def differing(outputs: list[Output], ranks: ProcessGroup) -> Judgement | None:
-    """Of a replicated output, where there is no reference to say which copy is right."""
+def differing(outputs: list[Output], types: Collection[Precision], ranks: ProcessGroup) -> Judgement | None:
+    """Copies of a replicated output that rounding, also in those low-precision types, does not explain."""
     for output in outputs:
-        copies, regions = distinct_copies(output, ranks)
-        wanted = {holder for holders in copies if len(holders) > 1 for holder in holders[:2]}
+        copies, _ = distinct_copies(output, ranks)
+        wanted = {holder for holders in copies if len(holders) > 1 for holder in holders}
         held = ranks.gather([block for n, block in enumerate(output.blocks) if (ranks.rank, n) in wanted])
-        by_region: dict[Bounds, list[Shard]] = defaultdict(list)
-        for block in (block for blocks in held for block in blocks):
-            by_region[block.bounds].append(block)
-        if found := ranks.broadcast(next(filter(None, (_apart(output, *by_region[r]) for r in sorted(regions))), None)):
-            return found
+        blocks = [block for blocks in held for block in blocks]
+        first = {block.bounds: block for block in reversed(blocks)}
+        found = (_apart(output, first[block.bounds], block, types) for block in blocks)
+        if judgement := ranks.broadcast(next(filter(None, found), None)):
+            return judgement
     return None
 
 
-def _apart(output: Output, first: Shard, second: Shard) -> Judgement | None:
-    error = tolerance.finite_gap(first.data, second.data).largest
-    part = min(_MOST_EPSILONS * epsilon(output.dtype), _LARGEST_PART) if float_bits(output.dtype) else 0.0
-    if error <= (allowed := part * tolerance.extent(first.data).largest):
+def _apart(output: Output, first: Shard, second: Shard, types: Collection[Precision]) -> Judgement | None:
+    error, allowed = tolerance.finite_gap(first.data, second.data).largest, 0.0
+    if float_bits(output.dtype):
+        eps = max(map(epsilon, [output.dtype, *types]))
+        allowed = min(_MOST_EPSILONS * eps, max(eps, _LARGEST_PART)) * tolerance.extent(first.data).largest
+        error = error if np.array_equal(np.isfinite(first.data), np.isfinite(second.data)) else np.inf
+    if error <= allowed:
         return None
     reason = f"{output.path} is replicated, but its copies on {first.holder} and {second.holder} differ by {error:.3g}."
-    return Judgement("wrong", reason, error, allowed, replicas_differ=True)
+    return Judgement("wrong", reason, error if np.isfinite(error) else None, allowed, replicas_differ=True)
 
 
 def equal_parameters(program: Program, equal: Collection[int]) -> dict[int, str]:

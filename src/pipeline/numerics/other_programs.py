@@ -46,7 +46,7 @@ def _device_counts(wrong: Comparison) -> DeviceCounts | None:
         sharded = wrong.candidate.executable.program
         if reference.basis.compared == "another_mesh" and maps_over_devices(sharded.jaxpr):
             alone = wrong.candidate.on_one_device and wrong.candidate.on_one_device()
-            return alone and DeviceCounts(alone, sharded, wrong.problem.context.is_user_file)
+            return DeviceCounts(alone, sharded, wrong.problem.context.is_user_file) if alone else None
     return None
 
 

@@ -8,6 +8,7 @@ from functools import cached_property
 
 import jax
 
+from pipeline import host_memory
 from pipeline.numerics import reference_cache
 from pipeline.numerics.reference import Baseline, Computation, Reference
 from pipeline.numerics.reference_cache import Answers, CachedOutputs, ReferenceCache
@@ -18,6 +19,7 @@ from pipeline.runtime.context import Context
 from pipeline.runtime.executable import Executable
 from pipeline.runtime.input_cache import ChangedInputs, InputCache
 
+_LARGE_BYTES = 64 << 20
 _ARGUMENT = re.compile(r"^(inputs\[\d+\]|\w+).*", re.S)  # of a leaf's path
 
 
@@ -91,6 +93,20 @@ class Problem:
 
     def release_reference_inputs(self) -> None:
         self._reference_inputs.keep_only()
+
+    def release_large_outputs(self) -> None:
+        """The next strategy computes them again, which costs less than their room does."""
+        if self.is_large and self.ranks.leads:
+            self.reference.forget_outputs()
+        self.release_freed()
+
+    def release_freed(self) -> None:
+        if self.is_large:
+            host_memory.release_freed()
+
+    @property
+    def is_large(self) -> bool:
+        return self.inputs.total_bytes > _LARGE_BYTES
 
     def reference_load(self) -> float:
         """The reference's need as a part of what there is, on its device or on the host: it fits up to 1."""

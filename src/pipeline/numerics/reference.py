@@ -72,9 +72,12 @@ class Reference:
         self.truth, self.unsharded  # noqa: B018
         other = copy.copy(self)
         other._input_cache = input_cache
-        for answer in ("real", "in_float32"):
-            vars(other).pop(answer, None)
+        other.forget_outputs()
         return other
+
+    def forget_outputs(self) -> None:
+        for answer in ("real", "in_float32"):
+            vars(self).pop(answer, None)
 
     @property
     def executables(self) -> list[Executable]:

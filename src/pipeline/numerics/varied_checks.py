@@ -41,7 +41,8 @@ def check_varied(given: Verdict, decided: Comparison, remaining_s: float) -> tup
     if candidate.executable.is_compiled and candidate.executable.compiled is None and not compiles(candidate):
         return given, None
     deadline = time.monotonic() + _TIME_SHARE * remaining_s
-    trials, agreed, notes = _Trials(candidate), [], []
+    trials, notes = _Trials(candidate), []
+    agreed: list[str] = []
     for variation in trials.variations:
         try:
             if ranks.broadcast(time.monotonic() > deadline):
@@ -96,6 +97,7 @@ class _Trials:
 
     def fault(self, variation: Variation) -> Comparison | Judgement | None:
         """A judgement is one of copies alone."""
+        self._problem.release_large_outputs()
         problem = self._problem.on(variation)
         candidate = replace(self._candidate, problem=problem)
         try:
@@ -109,6 +111,7 @@ class _Trials:
         finally:
             problem.input_cache.keep_only()
             problem.release_reference_inputs()
+            problem.release_large_outputs()
 
     def _fault(self, candidate: Candidate, variation: Variation) -> Comparison | Judgement | None:
         problem = candidate.problem

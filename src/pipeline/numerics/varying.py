@@ -69,7 +69,7 @@ class _Change:
             along = 0.75 * (along if self.seed % 2 else 1 - along) + 0.25 * self._hash(place, axis) / 2**32
         # Rounded, so that the last bit of a processor's exp2 cannot set two processes apart.
         exponents = np.rint(256 * along)
-        return _factors(self.octaves / len(self.uneven))[exponents.astype(np.intp)]
+        return np.take(_factors(self.octaves / len(self.uneven)), exponents.astype(np.intp))
 
     def _hash(self, place: Array, axis: int) -> Array:
         own = -1 if self.symmetric and axis >= place.ndim - 2 else axis
@@ -102,18 +102,18 @@ class Variation:
             for n, x in enumerate(leaves)
         ]
 
-    def on_devices(self, position: int, array: jax.Array, donated: bool) -> jax.Array:
-        """Through the host, where it takes no compile. Virtual devices share their replicas, unless `donated`."""
+    def on_devices(self, position: int, array: jax.Array) -> jax.Array:
+        """Through the host, where it takes no compile."""
         if (change := self.changes.get(position)) is None:
             return array
         blocks = {bounds_of(shard.index, array.shape): shard.data for shard in array.addressable_shards}
 
+        @functools.cache
         def changed(bounds: Bounds) -> Array:
             return change.applied(np.asarray(blocks[bounds]), bounds, array.shape)
 
-        made = changed if donated else functools.cache(changed)
         return jax.make_array_from_callback(
-            array.shape, array.sharding, lambda index: made(bounds_of(index, array.shape))
+            array.shape, array.sharding, lambda index: changed(bounds_of(index or (), array.shape))
         )
 
 

@@ -69,7 +69,7 @@ class DeviceCounts:
 
     @property
     def _of_indices(self) -> _Numbers:
-        numbers = {}
+        numbers: dict[int, int] = {}
         for node in (node for node in self._nodes if not self._from_index.isdisjoint(node.operands)):
             numbers |= {id(x.atom): 0 for x in self._literals(node, _COMPARISONS, [n - 1 for n in self._counts])}
             if node.name == "rem":  # jnp.remainder guards its divisor

@@ -38,8 +38,10 @@ _FURTHEST_ROUNDING = 0.55  # of a unit in the last place
 def low_precision_types(jaxpr: AnyJaxpr) -> set[Precision]:
     body = opened(jaxpr)
     atoms = [*body.invars, *body.outvars, *(atom for eqn in equations(jaxpr) for atom in _atoms(eqn))]
-    uses_tf32 = any(map(_may_round_operands, equations(jaxpr))) and has_tf32()
-    return {*_low_precision_among(atoms), *([TF32] if uses_tf32 else [])}
+    types: set[Precision] = {*_low_precision_among(atoms)}
+    if any(map(_may_round_operands, equations(jaxpr))) and has_tf32():
+        types.add(TF32)
+    return types
 
 
 def _may_round_operands(eqn: core.JaxprEqn) -> bool:

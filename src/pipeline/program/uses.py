@@ -75,7 +75,9 @@ class Uses:
     def tests_for_overflow(self) -> bool:
         """Whether one truth value says if an array is finite. A softmax asks too, but of each row."""
         tests = [result for node in self._nodes if self._asks_if_finite(node) for result in node.results]
-        answers = self._flow.downstream(tests, lambda node: all(v.dtype == bool for v in node.operands))
+        answers = self._flow.downstream(
+            tests, lambda node: node.name == "reduce_sum" or not any(map(_is_float, node.operands))
+        )
         return any(not variable.shape for variable in answers)
 
     def _asks_if_finite(self, node: Node) -> bool:

@@ -20,7 +20,7 @@ from pipeline.program.remesh import meshes_named
 from pipeline.program.unshard import Unshard
 from pipeline.runtime import filling
 from pipeline.runtime.inputs import Inputs
-from pipeline.runtime.outputs import to_host
+from pipeline.runtime.outputs import Array, to_host
 
 Compiling = Future[jax.stages.Compiled]
 
@@ -81,15 +81,28 @@ class Generator:
         memories = {key: memory for key, each in self._compiled.items() if (memory := compiled_memory(each))}
         return max((m.total if self.cuts and key is None else m.temporaries for key, m in memories.items()), default=0)
 
-    def __call__(self) -> list[jax.Array]:
+    def __call__(self, *, lend: bool) -> list[jax.Array]:
         made = iter(self._compiled[None]() if self._traced else ())
-        arrays: list[jax.Array] = jax.block_until_ready([self._array(n, made) for n in range(len(self._shardings))])
+        arrays: list[jax.Array] = jax.block_until_ready(
+            [self._array(n, made, lend) for n in range(len(self._shardings))]
+        )
         return arrays
 
-    def _array(self, position: int, made: Iterator[jax.Array]) -> Any:
+    @property
+    def gives_views(self) -> bool:
+        """Which must not be donated."""
+        return self.cuts or any(map(self._lends, self._inputs.host))
+
+    def _lends(self, position: int) -> bool:
+        """Whether the caller's own array lies as it is wanted."""
+        given = self._inputs.host[position]
+        return isinstance(given, jax.Array) and given.sharding == self._shardings[position] and not given.weak_type
+
+    def _array(self, position: int, made: Iterator[jax.Array], lend: bool) -> Any:
         leaf, sharding = self._inputs.leaves[position], self._shardings[position]
         if position in self._inputs.host:
-            return _sliced(self._inputs.host[position], leaf.dtype, sharding)
+            given = self._inputs.host[position]
+            return given if lend and self._lends(position) else _sliced(given, leaf.dtype, sharding)
         if position not in self._inputs.filled:
             if not self.cuts:
                 return next(made)
@@ -124,9 +137,22 @@ def unpack(content: bytes, inputs: Inputs, device: jax.Device) -> None:
     inputs.whole[device] = _COMPILERS.submit(load)
 
 
+def _on_host(array: jax.Array) -> tuple[Array, bool]:
+    """With whether it is a new array. NumPy's own copy of a sharded one would stay for as long as that lives."""
+    if array.is_fully_replicated or is_key(array.dtype):
+        return to_host(array), False
+    whole = np.empty(array.shape, array.dtype)
+    for shard in array.addressable_shards:
+        whole[shard.index] = shard.data
+    return whole, True
+
+
 def _sliced(array: Any, dtype: Any, sharding: NamedSharding, *, copy: bool = True) -> jax.Array:
     """Without a copy a CPU device shares the array's memory, which a donation may overwrite."""
-    whole = to_host(array) if isinstance(array, jax.Array) else array
+    whole = array
+    if isinstance(array, jax.Array):
+        whole, is_new = _on_host(array)
+        copy = copy and not (is_new and sharding.mesh.size == 1)
     stored = whole.dtype if is_key(dtype) else dtype
     taken = np.array if copy else np.asarray
     placed = jax.make_array_from_callback(whole.shape, sharding, lambda index: taken(whole[index], stored))

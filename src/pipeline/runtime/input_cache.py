@@ -80,13 +80,13 @@ class InputCache:
         arguments = self.arguments(executable)
         if not executable.donates:
             return arguments
-        if not spare and not self._generator(executable).cuts:  # views cannot be donated
+        if not spare and not self._generator(executable).gives_views:
             self._held.clear()
             return arguments
         return tuple(jax.block_until_ready(executable.with_copies(arguments)))
 
     def _made(self, executable: Executable) -> list[jax.Array]:
-        return self._generator(executable)()
+        return self._generator(executable)(lend=executable.shares_inputs)
 
     def _as_given(self, executable: Executable) -> list[Any]:
         return [executable.unplaced.get(position, array) for position, array in enumerate(self.placed(executable))]
@@ -102,8 +102,8 @@ class InputCache:
 class ChangedInputs(InputCache):
     """Those of another cache, each changed as it is asked for."""
 
-    def __init__(self, given: InputCache, change: Callable[[int, jax.Array, bool], jax.Array]) -> None:
-        """`change` takes a position, its array, and whether the result may be donated."""
+    def __init__(self, given: InputCache, change: Callable[[int, jax.Array], jax.Array]) -> None:
+        """`change` takes a position and its array."""
         super().__init__(given.room_bytes)
         self._given, self._change, self._generators = given, change, given._generators
 
@@ -116,7 +116,7 @@ class ChangedInputs(InputCache):
         memory = compiled_memory(executable.compiled) if executable.compiled else None
         self._given.make_room(memory.total if memory else executable.input_bytes)
         for position, array in enumerate(arrays):  # in place, so that what is no longer held is freed on the way
-            arrays[position] = self._change(position, array, executable.donates or not executable.shares_inputs)
+            arrays[position] = self._change(position, array)
         return arrays
 
     def _as_given(self, executable: Executable) -> list[Any]:

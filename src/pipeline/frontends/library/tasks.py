@@ -177,7 +177,9 @@ def _on_one_device(subject: Subject, sharded: Program, mesh: Mesh) -> Program | 
     for fn in dict.fromkeys((subject.given, inspect.unwrap(subject.given, stop=lambda f: not hasattr(f, "lower")))):
         try:
             with private_jax.concrete_meshes_ignored():
-                alone = subject.trace(_of_ones(mesh), fn=pure(fn))
+                alone = subject.trace(
+                    _of_ones(mesh), [leaf.spec or PartitionSpec() for leaf in sharded.inputs], pure(fn)
+                )
         except Exception as error:
             obstacle = f"raises ({first_line(error).rstrip('.')})"
             continue
