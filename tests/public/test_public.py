@@ -8,8 +8,8 @@ from public.libraries import EXPERTS, HERE, MAXTEXT, maxtext_command, packages_o
 from support.command import sweep
 
 
-def checked(folder, library, *command, env=None):
-    ran = sweep("devices=4", "--", python_of(library), *command, cwd=folder, env=env)
+def checked(folder, library, *command, env=None, keys=()):
+    ran = sweep("devices=4", *keys, "--", python_of(library), *command, cwd=folder, env=env)
     assert ran.status in (0, 1), ran
     return ran.point()
 
@@ -83,8 +83,9 @@ def test_xlb(tmp_path):
     assert files_in(point) == {"xlb/distribute/distribute.py"}
 
 
-@pytest.mark.parametrize("fault", ["the wrong way", "not at all"])
-def test_xlb_with_a_halo_sent(tmp_path, fault):
+@pytest.mark.parametrize(("fault", "call"), [("the wrong way", 3), ("the wrong way", 1), ("not at all", 1)])
+def test_xlb_with_a_halo_sent(tmp_path, fault, call):
+    """At the first call the fluid is at rest."""
     text = (packages_of("xlb") / "xlb/distribute/distribute.py").read_text()
     sent = {
         "the wrong way": text.replace("perm=rightPerm", "perm=leftPerm"),
@@ -92,7 +93,7 @@ def test_xlb_with_a_halo_sent(tmp_path, fault):
     }
     assert sent[fault] != text
     env = planted(tmp_path, "xlb", "xlb/distribute/distribute.py", text, sent[fault])
-    point = checked(tmp_path, "xlb", HERE / "programs/xlb_cavity.py", env=env)
+    point = checked(tmp_path, "xlb", HERE / "programs/xlb_cavity.py", env=env, keys=[f"call={call}"])
     assert point["status"] == "wrong", point["reason"]
 
 
