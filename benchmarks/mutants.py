@@ -8,6 +8,7 @@ right lines.
 """
 
 import argparse
+import os
 import sys
 import tempfile
 import time
@@ -16,12 +17,20 @@ from pathlib import Path
 
 import jax
 
+# Most of the time is LLVM's, and its optimizations have no part in how a program is partitioned.
+os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from support import mutants  # noqa: E402
 
+RATES = {
+    "False alarms": "right wrong",
+    "Faults missed": "fault ok",
+    "Right line": "line right",
+    "Edits that fail when pasted": "edit wrong",
+}
 SEEDS_BETWEEN_CLEARINGS = 25  # JAX keeps every compiled program
 
 
@@ -35,6 +44,8 @@ def outcomes(seed: int, folder: Path) -> list[str]:
     line = mutants.line_named(mutant)
     if found[1] == "fault wrong":
         found.append("line right" if line in sample.lines else "line wrong")
+        if (holds := mutants.edit_holds(sample, mutant)) is not None:
+            found.append("edit right" if holds else "edit wrong")
     facts = [sample.kind, sample.dtype, "fresh" if sample.fresh else "trained", *["reference"] * sample.has_reference]
     print(
         f"{seed:>5} {' '.join(facts)}, {sample.mutation.kind} at {sample.mutation.line}: {', '.join(found)}"
@@ -66,17 +77,13 @@ def main() -> None:
     def total(kind: str) -> int:
         return sum(len(found) for outcome, found in seeds.items() if outcome.startswith(kind))
 
-    for label, outcome in (
-        ("False alarms", "right wrong"),
-        ("Faults missed", "fault ok"),
-        ("Right line", "line right"),
-    ):
+    for label, outcome in RATES.items():
         kind = outcome.split()[0]
         count, unchecked = len(seeds[outcome]), len(seeds[f"{kind} unchecked"])
-        apart = f"; {unchecked} unchecked" * (kind != "line")
+        apart = f"; {unchecked} unchecked" * (kind in ("right", "fault"))
         print(f"{label}: {count} of {total(kind)} ({count / max(1, total(kind)):.1%}){apart}")
     for outcome, found in sorted(seeds.items()):
-        if found and outcome not in ("right ok", "fault wrong", "line right"):
+        if found and outcome not in ("right ok", "fault wrong", "line right", "edit right"):
             print(f"{outcome}: seeds {' '.join(map(str, found))}")
     sys.exit(bool(seeds["right wrong"] or seeds["fault ok"]) or len(seeds["line right"]) < 0.9 * total("line"))
 

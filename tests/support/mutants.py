@@ -20,6 +20,7 @@ from support.generated.text import unmarked
 
 KINDS = ("data", "tensor", "sequence", "expert", "pipeline", "stencil")
 _ROUNDING = 1e-9  # in float64, as a part of a leaf's largest value
+_REFUSALS = (TypeError, ValueError, NameError, NotImplementedError)  # of a program that JAX cannot trace
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ def sample(seed):
         mutation = left.pop(rng.randrange(len(left)))
         try:
             results = in_float64(mutation.applied_to(right))
-        except (TypeError, ValueError, NameError, NotImplementedError):  # JAX itself refuses it
+        except _REFUSALS:
             continue
         changes = not agree(results, truth)
         if changes and not has_reference:
@@ -106,12 +107,34 @@ def checked(text, path: Path, *, has_reference):
 
 
 def line_named(record):
-    sources = [finding["source"] for finding in record["findings"] if finding["code"] == "wrong_result"]
-    return int(sources[0].rpartition(":")[2]) if sources and sources[0] else None
+    """The one line that the finding sends the user to: that of its first edit, or else its own."""
+    sources = [edit["source"] for edit in _edits(record)]
+    sources += [finding["source"] for finding in record["findings"] if finding["code"] == "wrong_result"]
+    return _number(sources[0]) if sources and sources[0] else None
+
+
+def edit_holds(sample, record):
+    """Whether the mutant, edited as the finding says, runs and is the right function. None without an edit."""
+    lines = sample.mutant.splitlines()
+    for edit in _edits(record):
+        number = _number(edit["source"]) - 1
+        lines[number] = lines[number].replace(edit["old"], edit["new"], 1)
+    try:
+        return agree(in_float64("\n".join(lines)), in_float64(sample.right)) if _edits(record) else None
+    except _REFUSALS:
+        return False
+
+
+def _edits(record):
+    return [edit for fault in record["location"]["faults"] for edit in fault["edits"]] if record["location"] else []
+
+
+def _number(source):
+    return int(source.rpartition(":")[2])
 
 
 def _is_the_same_on_one_device(text, results):
     try:
         return agree(results, in_float64(text, one_device=True))
-    except (TypeError, ValueError):  # it does not run there
+    except _REFUSALS:  # it does not run there
         return True

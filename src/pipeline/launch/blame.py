@@ -11,7 +11,7 @@ from pipeline.failures import about_xla
 from pipeline.launch import logs
 from pipeline.results.folder import SweepFolder
 from pipeline.results.launches import IMPORT, START, STORAGE_EXIT, WAIT, Exit, Launch, LaunchOutcome, tail
-from pipeline.results.location import LOCATING, Location
+from pipeline.results.location import LOCATING, located
 from pipeline.results.points import Point
 from pipeline.results.records import FailureInfo
 from pipeline.wording import listed
@@ -65,7 +65,7 @@ def settle(folder: SweepFolder, launch: Launch, job: str) -> LaunchOutcome | Non
         return LaunchOutcome(kind="cannot_start", reason=cause.reason, failure=where)
     if stage == LOCATING and (verdict := launch.verdict()) and verdict["id"] == point.id:
         untold = f"the search for it did not end ({cause.reason[:1].lower()}{cause.reason[1:].rstrip('.')})"
-        verdict["location"] = Location(parting=None, faults=[], mended=False, untold=untold)
+        verdict["location"] = located(untold=untold)
         folder.write_record(verdict)
         return None
     left = set(launch.point_ids() or ()) - done

@@ -22,23 +22,29 @@ from pipeline.localize.limits import CannotLocalizeError, Limits
 from pipeline.localize.simulator import MeshSimulator
 from pipeline.localize.steps import steps_of
 from pipeline.localize.workarounds import Workaround, defers_sums
+from pipeline.numerics import tolerance
 from pipeline.program import bodies, replay
 from pipeline.program.equations import Origin
 from pipeline.program.graph import flatten_equation
 from pipeline.program.meshes import abstract
 from pipeline.program.program import Leaf, Program, type_of
 from pipeline.program.tap import Tap, Tapped, tap
-from pipeline.results.location import Cause, Difference, Divergence, Fault, FaultEdit, Location
+from pipeline.results.location import Cause, Difference, Divergence, Fault, FaultEdit, Location, located
 from pipeline.runtime.executable import Executable
 from pipeline.runtime.outputs import Array, read_output
 from pipeline.runtime.process_group import ProcessGroup
 
 _MOST_LINES = 12  # tried one by one where letting the values out hides the fault; each costs a compile
 _MOST_ITERATIONS = 256
+_PERTURBATIONS = 3
 # A fault of the compiler is gross, while a GPU's TF32 alone moves a product by this much.
 _NOISE = 2e-3
 
 _Shardings = Sequence[jax.sharding.Sharding | None]
+
+
+class OnlyRounding:
+    """The result is wrong though every operation is right."""
 
 
 @dataclass(frozen=True)
@@ -63,10 +69,13 @@ class Compiled:
     is_user_file: Callable[[str], bool]
     accepts: Callable[[int, Held], bool]  # on rank 0: whether that output is right
 
-    def locate(self) -> Location:
-        found = self._first_wrong(self.jaxpr, self.inputs, self.shardings, Origin(), ())
+    def locate(self) -> Location | OnlyRounding:
+        calls: dict[int, tuple[Tapped, jax.stages.Compiled]] = {}
+        found = self._first_wrong(self.jaxpr, self.inputs, self.shardings, Origin(), (), calls)
         if found is None:
-            return self._by_lines()
+            # With the values let out, it may be partitioned otherwise, and so be right.
+            shows = len(calls) == 1 and not self._is_right(calls[0][1])
+            return OnlyRounding() if shows else self._by_lines()
         name, place = found.eqn.primitive.name, found.place
         divergence = Divergence(
             source=place.source,
@@ -77,12 +86,12 @@ class Compiled:
             exact=True,
             difference=found.difference,
         )
-        if found.repeats:
-            fault = self._fault("repeated_index", name, place, None, [])
-            return Location(parting=divergence, faults=[fault], mended=False, untold=None)
+        if found.repeats or name == "custom_partitioning":
+            cause: Cause = "repeated_index" if found.repeats else "partitioning_rule"
+            return located(divergence, [self._fault(cause, name, place, None, [])])
         way = next(self._ways_around(found), None)
         fault = self._fault("compiler", name, place, way[0] if way else None, way[1] if way else [])
-        return Location(parting=divergence, faults=[fault], mended=way is not None, untold=None)
+        return located(divergence, [fault], mended=way is not None)
 
     def _ways_around(self, found: _Miscompiled) -> Iterator[tuple[str, list[edits.Replacement]]]:
         """Those that make the whole result right, the cheapest first."""
@@ -108,20 +117,20 @@ class Compiled:
         lines = {place.source: place for place in places if place.source}
         for source, place in itertools.islice(reversed(lines.items()), _MOST_LINES):
             if self._fixes(Workaround("whole_result", partial(_is_on, source), self.is_user_file)):
-                fault = self._fault("compiler", "", place, "whole_result", [])
-                return Location(parting=None, faults=[fault], mended=True, untold=None)
+                return located(None, [self._fault("compiler", "", place, "whole_result", [])], mended=True)
         raise CannotLocalizeError(
             "it comes out right when it is run one operation at a time, and so does each operation"
         )
 
     def _fixes(self, around: Workaround) -> bool:
         try:
-            call = self._compiled(partial(around.jaxpr, self.jaxpr), self.inputs, self.shardings)
-            results = self._run(call, self.inputs)
-            held = list(map(self._gathered, results))
-            return decided(self.ranks, lambda: all(itertools.starmap(self.accepts, enumerate(held))))
+            return self._is_right(self._compiled(partial(around.jaxpr, self.jaxpr), self.inputs, self.shardings))
         except CannotLocalizeError:  # this way does not suit the program, or there is no time or room for it
             return False
+
+    def _is_right(self, call: jax.stages.Compiled) -> bool:
+        held = list(map(self._gathered, self._run(call, self.inputs)[: len(self.shardings)]))
+        return decided(self.ranks, lambda: all(itertools.starmap(self.accepts, enumerate(held))))
 
     def _first_wrong(
         self,
@@ -178,9 +187,18 @@ class Compiled:
     ) -> tuple[Difference, int | None, bool] | None:
         name, arrays, devices = tap.eqn.primitive.name, list(map(assembled, operands)), self.program.mesh.size
         body = steps_of(flatten_equation(tap.eqn, self.is_user_file), devices)
-        for held, value in zip(results, MeshSimulator(body, arrays, devices, self.limits).finish(), strict=True):
-            allowed = rounding(name, value.shards, [[array] for array in arrays], _NOISE)
-            if difference := forms.compared(held, value.shards[0], allowed):
+
+        def simulated(given: list[Array]) -> list[Array]:
+            return [value.shards[0] for value in MeshSimulator(body, given, devices, self.limits).finish()]
+
+        random = np.random.default_rng(0)
+        for position, (held, right) in enumerate(zip(results, simulated(arrays), strict=True)):
+            allowed = rounding(name, [right], [[array] for array in arrays], _NOISE)
+            # A loop or a decomposition can magnify rounding by itself.
+            for _ in range(_PERTURBATIONS if forms.compared(held, right, allowed) else 0):
+                moved = simulated([forms.perturbed_by_rounding(array, random) for array in arrays])[position]
+                allowed = max(allowed, 2 * tolerance.finite_gap(moved, right).largest)
+            if difference := forms.compared(held, right, allowed):
                 return difference, _starts_beyond(name, arrays), name == "scatter" and _repeats(arrays[1])
         return None
 

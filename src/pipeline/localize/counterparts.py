@@ -6,13 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Literal, Protocol
 
-from pipeline.localize.limits import Limits
 from pipeline.localize.simulator import Event, MeshSimulator, MeshValue
 from pipeline.localize.steps import Body, Step
 from pipeline.runtime.outputs import Array
 
 _Moment = tuple[float, ...]  # these sort in the order in which the events of one program come
-_Round = tuple[str | None, bool, int, int] | None
+_Round = tuple[str | None, bool, int | None, int] | None
 
 
 class Counterparts(Protocol):
@@ -28,9 +27,9 @@ class OneDeviceRun:
 
     against: Literal["one_device"] = "one_device"
 
-    def __init__(self, sharded: Body, single: Body, inputs: Sequence[Array], limits: Limits) -> None:
+    def __init__(self, sharded: Body, single: Body, simulator: MeshSimulator) -> None:
         self._counterparts = dict(_aligned(sharded, single))
-        self._events = MeshSimulator(single, inputs, 1, limits).events()
+        self._events = simulator.events()
         self._next = next(self._events, None)
 
     def of(self, event: Event) -> Sequence[Array]:
@@ -47,8 +46,7 @@ class Pool:
 
     against: Literal["reference"] = "reference"
 
-    def __init__(self, reference: Body, inputs: Sequence[Array], limits: Limits) -> None:
-        simulator = MeshSimulator(reference, inputs, 1, limits)
+    def __init__(self, simulator: MeshSimulator) -> None:
         self._values: list[MeshValue] = []  # which count against the limits for as long as they are kept
         self._by_kind: dict[object, list[Array]] = defaultdict(list)
         self._rounds: set[_Round] = set()
@@ -69,15 +67,15 @@ class Pool:
         if within and within in self._rounds:  # both run this very loop; its other rounds would only square the work
             alike = [whole for each in (within, None) for whole in self._by_kind[shard.dtype, shard.ndim, each]]
         if event.step.place.manual:
-            return [whole for whole in alike if whole.size % max(1, shard.size) == 0]
+            return [whole for whole in alike if whole.size >= shard.size]
         return [whole for whole in alike if whole.shape == shard.shape]
 
 
 def _round(event: Event) -> _Round:
-    """Of the outermost scan around it."""
+    """Of the outermost loop around it."""
     for step, iteration, _ in event.path:
-        if step.params.get("length"):
-            return step.place.source, step.place.backward, step.params["length"], iteration
+        if step.name != "cond":
+            return step.place.source, step.place.backward, step.params.get("length"), iteration
     return None
 
 

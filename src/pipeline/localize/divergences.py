@@ -7,8 +7,10 @@ what matters to it. A sound value is replaced by the counterpart's, so that roun
 
 import itertools
 import math
-from collections.abc import Collection, Iterable, Sequence
+import operator
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -42,6 +44,14 @@ class Note:
     unmatched: bool = False  # it has no counterpart, and none of its own departures
     maker: Step | None = None  # of a part that is yet to be reduced: the end of the expression where it first was one
     noise: float = 0.0  # the rounding that it has gathered, beside its largest element
+    unsound: int = 0  # the bits of the steps that led to it from the last sound values
+
+    @property
+    def is_sound(self) -> bool:
+        return bool(self.form and self.form.is_plain) or not self.from_data
+
+
+Watcher = Callable[[Event, list[Note], Sequence[Array]], None]  # gets the operands' notes, and the counterparts
 
 
 @dataclass(frozen=True)
@@ -49,6 +59,7 @@ class Departure:
     order: int
     step: Step
     history: int
+    unsound: int
     divergence: Divergence
     whole: Array | None  # the counterpart, of an index or a constant
     form: Form | None  # with a factor
@@ -67,6 +78,9 @@ class Walk:
     makers: dict[Step, list[Step | None]] = field(default_factory=dict)  # of each step's operands
     forms: dict[Step, Form | None] = field(default_factory=dict)  # of its result
     is_shard: dict[Step, bool] = field(default_factory=dict)  # its result is smaller than the counterpart
+    shapes: dict[Step, tuple[int, ...]] = field(default_factory=dict)  # of its result
+    histories: dict[Step, int] = field(default_factory=dict)  # likewise
+    indices: set[Step] = field(default_factory=set)  # they give one integer, which does not depend on the data
     ratios: dict[Step, float] = field(default_factory=dict)  # of the counterpart's scalar constant to this one
     repeats: dict[Step, int] = field(default_factory=dict)  # reductions of equal copies, with their history
     draws: Draws = field(default_factory=Draws)
@@ -86,12 +100,13 @@ class Lockstep:
         given: Collection[Step],
         *,
         shapes_count: bool,
+        watcher: Watcher | None = None,
     ) -> None:
         """The `harmless` steps are known to differ in a right program too. The `given` get the counterpart's result.
 
         With `shapes_count`, an array that leaves a shard_map in another shape diverges by that alone.
         """
-        self._harmless = harmless
+        self._harmless, self._watcher = harmless, watcher
         self._simulator, self._counterparts, self._shapes_count = simulator, counterparts, shapes_count
         self._notes: WeakKeyDictionary[MeshValue, Note] = WeakKeyDictionary()
         self._walk, self._order, self._departed_at = Walk(given), 0, set[Step]()
@@ -121,7 +136,10 @@ class Lockstep:
             counterpart = wholes[0] if wholes and self._counterparts.against == "one_device" else None
             divergence = self._divergence(event, wholes, operands, 0.0) if form is None else None
             form = self._walk.draws.lend(event, counterpart, divergence) or form
-        note = Note(form, from_data=from_data, maker=_maker(step, form, operands), noise=noise)
+        unsound = 0 if form else reduce(operator.or_, (operand.unsound for operand in operands), step.bit)
+        note = Note(form, from_data=from_data, maker=_maker(step, form, operands), noise=noise, unsound=unsound)
+        if not from_data and event.result.shards[0].dtype.kind == "i" and not event.result.shards[0].shape:
+            self._walk.indices.add(step)
         self._walk.forms.setdefault(step, form)
         if form is None or form.factor != 1:
             note = self._departed(event, note, operands, wholes)
@@ -132,16 +150,19 @@ class Lockstep:
             if can_undo and _is_telling(event.result.shards, _allowed(event, event.result.shards, operands)):
                 self._walk.undone |= inherited
         self._notes[event.result] = note
+        if self._watcher:
+            self._watcher(event, operands, wholes)
 
     def _sharded_axes(self, event: Event) -> AxisNames:
         """Those along which the result varies come first."""
         mesh = event.step.place.mesh
-        return tuple(sorted(_axes(event.step), key=lambda axis: not mesh.varies(event.result.shards, axis)))
+        return tuple(sorted(event.step.place.axes, key=lambda axis: not mesh.varies(event.result.shards, axis)))
 
     def _remember(self, event: Event, operands: list[Note], wholes: Sequence[Array]) -> None:
         step, walk, shard = event.step, self._walk, event.result.shards[0]
         walk.operands[step] = [(n.form, value.producer) for n, value in zip(operands, event.operands, strict=True)]
         walk.is_shard[step] = any(whole.shape != shard.shape for whole in wholes)
+        walk.histories[step], walk.shapes[step] = event.result.history, shard.shape
         walk.makers[step] = [note.maker for note in operands]
         if step.name == "constant" and len(wholes) == 1 and shard.shape == wholes[0].shape == () and shard:
             walk.ratios[step] = float(abs(wholes[0]) / abs(shard))
@@ -154,13 +175,14 @@ class Lockstep:
         self, event: Event, shards: Shards, wholes: Sequence[Array], operands: list[Note]
     ) -> tuple[Form | None, float]:
         """With the rounding that remains. It replaces the shards by the counterpart's, where they are those."""
-        mesh, axes = event.step.place.mesh, _axes(event.step)
+        mesh, axes = event.step.place.mesh, event.step.place.axes
         runs = {note.form.runs for note in operands if note.form} - {1}
         if event.step.name == "reshape" and operands[0].form and any(operands[0].form.dims):
             shape = event.operands[0].shards[0].shape
             runs |= {math.prod(shape[start:stop]) for stop in range(len(shape)) for start in range(stop)} - {1}
         allowed, best = _allowed(event, shards, operands), None
         for whole in wholes:
+            self._simulator.limits.require()
             form = forms.find_form(shards, whole, mesh, axes, allowed, runs) if whole.dtype == shards[0].dtype else None
             if form and form.owed and event.step.name == "decide":  # what the devices then do cannot be reduced
                 continue
@@ -185,7 +207,7 @@ class Lockstep:
             return note
         if not note.from_data and (pooled or not shard.shape or step.name == "axis_index"):
             return note  # a count or an offset, which is meant to differ
-        mesh, axes = step.place.mesh, _axes(step)
+        mesh, axes = step.place.mesh, step.place.axes
         comparable = any(list(forms.layouts(shard.shape, whole.shape, mesh, axes)) for whole in wholes)
         if not (comparable or pooled or (self._shapes_count and step.name == "leave" and wholes)):
             return replace(note, departures=inherited, unmatched=note.from_data)
@@ -194,9 +216,8 @@ class Lockstep:
         if step not in self._departed_at:  # in a loop, this is the iteration that matters
             self._departed_at.add(step)
             self._remember(event, operands, wholes)
-        own = Departure(
-            self._order, step, event.result.history, divergence, whole, note.form, shard.shape, bool(note.form)
-        )
+        history, unsound = event.result.history, note.unsound | step.bit
+        own = Departure(self._order, step, history, unsound, divergence, whole, note.form, shard.shape, bool(note.form))
         return replace(note, departures=(own, *inherited)[:_KEPT])
 
     def _is_sound_unscaled(self, event: Event, operands: list[Note], wholes: Sequence[Array]) -> bool:
@@ -213,7 +234,7 @@ class Lockstep:
 
     def _divergence(self, event: Event, wholes: Sequence[Array], operands: list[Note], allowed: float) -> Divergence:
         step, shards = event.step, event.result.shards
-        found = [forms.difference(shards, whole, step.place.mesh, _axes(step), allowed) for whole in wholes]
+        found = [forms.difference(shards, whole, step.place.mesh, step.place.axes, allowed) for whole in wholes]
         if step.name == "leave" and len(wholes) == 1 and wholes[0].shape == shards[0].shape:
             dims = dims_of(step.params["spec"])
             regions = (step.place.mesh.region(device, shards[0].shape, dims) for device in range(len(shards)))
@@ -265,10 +286,6 @@ def _is_near(difference: Difference) -> bool:
     """Whether one value among many is plainly the one that was meant."""
     differing, elements = difference["differing"], difference["elements"]
     return elements > 1 and (difference["factor"] is not None or differing <= elements / 2)
-
-
-def _axes(step: Step) -> AxisNames:
-    return tuple(axis for axis in step.place.manual if step.place.mesh.shape[axis] > 1)
 
 
 def _allowed(event: Event, shards: Shards, operands: list[Note]) -> float:

@@ -24,27 +24,29 @@ class Draws:
     repeated: dict[Step, Misdrawn] = field(default_factory=dict)  # the same on devices that hold different shards
     unequal: dict[Step, Misdrawn] = field(default_factory=dict)  # different on devices that hold the same shard
     own: dict[Step, bool] = field(default_factory=dict)  # with whether one device's numbers could stand in exactly
-    _shardings: dict[tuple[int, int], AxisNames] = field(default_factory=dict)  # by dimension and local length
+    shardings: dict[tuple[int, int], AxisNames] = field(default_factory=dict)  # by dimension and local length
 
     def learn(self, shape: tuple[int, ...], form: Form) -> None:
         """A draw has no layout of its own. It takes that of the data before it."""
-        self._shardings.update({(dim, shape[dim]): axes for dim, axes in enumerate(form.dims) if axes})
+        self.shardings.update({(dim, shape[dim]): axes for dim, axes in enumerate(form.dims) if axes})
 
     def lend(self, event: Event, whole: Array | None, divergence: Divergence | None) -> Form | None:
         """Where a draw is not one device's, put that one's in its place, so that the rest can still be compared."""
         if divergence is None:
             return None
         step, shards, mesh = event.step, event.result.shards, event.step.place.mesh
-        axes = tuple(axis for axis in step.place.manual if mesh.shape[axis] > 1)
+        axes = step.place.axes
         varying = [axis for axis in axes if mesh.varies(event.operands[0].shards, axis)]
 
         def likelihood(dims: tuple[AxisNames, ...]) -> tuple[int, int]:
-            like_data = sum(self._shardings.get((dim, shards[0].shape[dim])) == entry for dim, entry in enumerate(dims))
+            like_data = sum(self.shardings.get((dim, shards[0].shape[dim])) == entry for dim, entry in enumerate(dims))
             return like_data, sum(axis in varying for entry in dims for axis in entry)
 
         fitting = [] if whole is None else forms.layouts(shards[0].shape, whole.shape, mesh, axes)
         dims = max(fitting, key=likelihood, default=None)
         sharded = [axis for entry in dims or () for axis in entry]
+        if step.name == "random_split" and varying and not sharded:  # a device's own keys, judged by what they draw
+            return None
         if dims is not None and (replicated := tuple(axis for axis in varying if axis not in sharded)):
             self.unequal.setdefault(step, Misdrawn(replicated, divergence))
         if shared := tuple(axis for axis in sharded if axis not in varying):

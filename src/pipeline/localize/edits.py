@@ -2,8 +2,10 @@
 
 import ast
 import json
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from pipeline.localize.steps import Step
 from pipeline.program.equations import SourceSpan, syntax, text_of
@@ -80,7 +82,9 @@ def reduced(text: str, owed: Sequence[tuple[str, str]]) -> str:
     return text
 
 
-def reduce_value(producer: Step, consumer: Step, owed: Sequence[tuple[str, str]]) -> list[Replacement]:
+def reduce_value(
+    producer: Step, consumer: Step, owed: Sequence[tuple[str, str]], *, at_every_call: bool
+) -> list[Replacement]:
     """Around the expression that gives the consumer this value: the outermost of the producer's alone."""
     own = [span for span in producer.place.stack if consumer.name == "leave" or span not in consumer.place.stack]
     if producer.place.backward:
@@ -90,12 +94,19 @@ def reduce_value(producer: Step, consumer: Step, owed: Sequence[tuple[str, str]]
             if call.text().removeprefix("jax.").startswith(names) and "has_aux" not in call.text():
                 return call.becomes(reduced(call.text(), owed))
         return []
+    if not own and consumer.name == "sqrt":  # a norm, whose square is the sum
+        return at(consumer, partial(_reduce_square, owed=owed))
     if not own or producer.name in ("enter", "take", "scan", "while", "cond"):
         return []
-    found = expression(own[0] if consumer.name == "leave" else own[-1])
+    found = expression(own[0] if consumer.name == "leave" or at_every_call else own[-1])
     if found and _is_unpacked(found):
         found = expression(own[0])
     return found.becomes(reduced(found.text(), owed)) if found and not _is_unpacked(found) else []
+
+
+def _reduce_square(found: Expression, owed: Sequence[tuple[str, str]]) -> list[Replacement]:
+    is_norm = found.called("norm", "vector_norm", "global_norm")
+    return found.becomes(f"jnp.sqrt({reduced(f'{found.text()} ** 2', owed)})") if is_norm else []
 
 
 def weigh_mean(found: Expression, axes: Sequence[str], *, sum_both: bool) -> list[Replacement]:
@@ -138,10 +149,11 @@ def change_axes(spans: Sequence[SourceSpan], old: Sequence[str], new: Sequence[s
     return []
 
 
-def reverse_permutation(found: Expression) -> list[Replacement]:
+def change_pairs(found: Expression, new: str) -> list[Replacement]:
+    """`new` has {} for the old ones."""
     call = found.called("ppermute")
     pairs = call and _argument(call, 2, "perm")
-    return found.with_part(pairs, f"[(to, origin) for origin, to in {found.text(pairs)}]") if pairs else []
+    return found.with_part(pairs, new.format(found.text(pairs))) if pairs else []
 
 
 def add_offset(found: Expression, axes: Sequence[str], dim: int) -> list[Replacement]:
@@ -165,7 +177,7 @@ def gather_first(
 ) -> list[Replacement]:
     """The expression on the whole of its first argument; with `stays_sharded`, this device's shard of that."""
     node = found.node
-    if isinstance(node, ast.Subscript):
+    if isinstance(node, ast.Subscript) and not any(isinstance(part, ast.Slice) for part in ast.walk(node.slice)):
         array = node.value
     elif isinstance(node, ast.Call) and (only_array or found.called("convolve", "conv", "take", "take_along_axis")):
         is_function = found.text(node.func).partition(".")[0] in (*_MODULES, "jax", "lax", "nn")
@@ -173,6 +185,8 @@ def gather_first(
             return []
         array = node.args[0] if is_function else node.func.value
     else:
+        return []
+    if re.search(r"\b(len|shape|size)\b", found.text()):  # which would still be the shard's
         return []
     (change,) = found.with_part(array, gathered(found.text(array), axes, dim))
     if not stays_sharded:

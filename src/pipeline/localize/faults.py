@@ -10,18 +10,21 @@ from typing import Literal
 from pipeline.localize import edits
 from pipeline.localize.case import Case
 from pipeline.localize.counterparts import Counterparts, OneDeviceRun, Pool
-from pipeline.localize.divergences import Departure, Lockstep, Walk, divergence_at, operation
+from pipeline.localize.divergences import Departure, Lockstep, Walk, Watcher, divergence_at, operation
 from pipeline.localize.draws import DRAWS
 from pipeline.localize.fixes import CandidateFix, CandidateFixes
 from pipeline.localize.forms import difference
 from pipeline.localize.limits import CannotLocalizeError
+from pipeline.localize.operations import COLLECTIVES
+from pipeline.localize.routes import MOVES, Routes
 from pipeline.localize.simulator import Event, Rewrite
-from pipeline.localize.steps import Step
-from pipeline.results.location import Divergence, Fault, FaultEdit, Location
+from pipeline.localize.steps import Body, Step
+from pipeline.results.location import Divergence, Fault, FaultEdit, Location, located
 from pipeline.runtime.outputs import Array
 
 _MOST_FAULTS = 4
-_MOST_TRIALS = 48  # for each fault; a trial runs the program once
+_MOST_TRIALS = 128  # for each fault; a trial runs the program once
+_TRIALS_S = 20.0  # for all of them
 
 
 @dataclass(frozen=True)
@@ -45,14 +48,21 @@ class _State:
         found = {one.step: one for position in self.wrong for one in self.walk.notes[position].departures}
         return self.walk.ranked(found.values())
 
+    def is_only_gradient(self, outputs: list[int]) -> bool:
+        """Whether each of them comes through a backward pass."""
+        backward = sum(step.bit for step in self.walk.operands if step.place.backward)
+        return all(n < len(self.walk.outputs) and self.walk.outputs[n].history & backward for n in outputs)
+
     def led_through(self, step: Step) -> bool:
         return any(self.walk.outputs[position].history & step.bit for position in self.wrong)
 
 
 class FaultFinder:
-    def __init__(self, case: Case, wrong: list[int]) -> None:
-        """`wrong` are the outputs that come out wrong step by step too."""
-        self._case, self._wrong = case, wrong
+    def __init__(self, case: Case, wrong: list[int], in_full: Case | None = None) -> None:
+        """`wrong` are the outputs that come out wrong step by step too. `case` may be `in_full`, shortened."""
+        self._case, self._wrong, self._in_full = case, wrong, in_full
+        self._found: list[CandidateFix] = []  # what to report if no fix can be confirmed; the best is last
+        self._varied: dict[int, Case] = {}
         self._lends = False  # one device's random numbers: a trial is then judged beside it, not by the reference
 
     def run(self) -> Location | OwnStream:
@@ -65,16 +75,33 @@ class FaultFinder:
             state = replace(state, wrong=[n for n in self._wrong if self._differs_from_one_device(walk, n, draws)])
         if draws and not misdrawn and not self._case.replicas_differ and (stream := self._own_stream(state, draws)):
             return stream
-        fixes, is_fixed = self._fixed(state)
+        misplacing, moved_wrongly = self._misplacing(state)
+        fixes, is_fixed = self._fixed(state, misplacing)
+        if self._case.is_own_reference:  # whose result is that of the first device, which any reduction may give
+            fixes, is_fixed = [replace(fix, instead=None) for fix in fixes if fix.cause == "false_replica"], False
         faults = [misdrawn[0], *fixes] if misdrawn else fixes
-        divergence = misdrawn[1] if misdrawn else self._divergence(state, fixes if is_fixed else [])
-        untold = None
+        divergence = misdrawn[1] if misdrawn else moved_wrongly or self._divergence(state, fixes if is_fixed else [])
         if divergence is None and not faults:
-            untold = "there is nothing to compare with: " + (
-                "it is wrong on one device too" if self._case.single() else "it cannot be traced for one device"
-            )
-            untold += ", and the reference cannot be followed step by step"
-        return Location(parting=divergence, faults=list(map(self._fault, faults)), mended=is_fixed, untold=untold)
+            why = "it is wrong on one device too" if self._case.single() else "it cannot be traced for one device"
+            return located(untold=f"there is nothing to compare with: {why}, and the reference cannot be followed")
+        suspects = [] if faults else misplacing or _suspects(state)
+        if not faults and misplacing:
+            faults = [CandidateFix("misplaced", misplacing[0], misplacing[0].place.axes, {})]
+        found = located(divergence, [self._fault(fix, is_tried=is_fixed) for fix in faults], mended=is_fixed)
+        lines = list(dict.fromkeys(filter(None, (step.place.source for step in suspects))))
+        return found | {"suspects": lines if lines[1:] else []}
+
+    def _misplacing(self, state: _State) -> tuple[list[Step], Divergence | None]:
+        """The steps that moved the wrong elements, if the runs diverge where elements are only moved."""
+        if not any(one.step.name in MOVES or one.unsound != one.step.bit for one in state.departures[:1]):
+            return [], None
+        routes = Routes()
+        with contextlib.suppress(Exception):  # the divergence stands without it
+            self._compare((), watcher=routes.watch)
+        steps = [step for step in routes.at_fault() if state.led_through(step) and not step.place.backward]
+        if not (steps and routes.divergence):
+            return [], None
+        return steps, routes.divergence | {"against": "one_device" if self._has_one_device else "reference"}
 
     @cached_property
     def _indexed_draws(self) -> list[Step]:
@@ -100,22 +127,31 @@ class FaultFinder:
         return self._one_device_is_right or bool(self._indexed_draws and self._case.single())
 
     @cached_property
-    def _pool(self) -> Pool | None:
-        for body in filter(None, (trace() for trace in self._case.references)):
-            if not self._case.wrong_among(self._case.on_one_device(body).finish()):
-                return Pool(body, self._case.inputs, self._case.limits)
-        return None
+    def _right_reference(self) -> Body | None:
+        bodies = filter(None, (trace() for trace in self._case.references))
+        return next((b for b in bodies if not self._case.wrong_among(self._case.on_one_device(b).finish())), None)
 
-    def _compare(self, fixes: Sequence[CandidateFix], harmless: Collection[Step] = ()) -> Walk:
-        case = self._case
+    @cached_property
+    def _pool(self) -> Pool | None:
+        return Pool(self._case.on_one_device(self._right_reference)) if self._right_reference else None
+
+    def _compare(
+        self,
+        fixes: Sequence[CandidateFix],
+        harmless: Collection[Step] = (),
+        case: Case | None = None,
+        watcher: Watcher | None = None,
+    ) -> Walk:
+        case = case or self._case
         chosen: Counterparts = _Nothing()
         if self._has_one_device and (single := case.single()):
-            chosen = OneDeviceRun(case.sharded(), single, case.inputs, case.limits)
+            chosen = OneDeviceRun(case.sharded(), single, case.on_one_device(single))
         elif self._pool:
             chosen = self._pool
         shapes_count = any(result.is_misshapen for result in case.results)
         given = {step for fix in fixes for step in fix.given if self._has_one_device}
-        return Lockstep(case.simulator(_rewrites(fixes)), chosen, harmless, given, shapes_count=shapes_count).run()
+        simulator = case.simulator(_rewrites(fixes))
+        return Lockstep(simulator, chosen, harmless, given, shapes_count=shapes_count, watcher=watcher).run()
 
     def _differs_from_one_device(self, walk: Walk, position: int, draws: list[Step]) -> bool:
         note, history = walk.notes[position], walk.outputs[position].history
@@ -129,69 +165,89 @@ class FaultFinder:
         first = min(draws, key=lambda step: step.number)
         return OwnStream(first.place.source, rest_agrees=not state.wrong)
 
-    def _wrong_with(self, fixes: Sequence[CandidateFix]) -> list[int]:
+    def _wrong_with(self, fixes: Sequence[CandidateFix], case: Case | None = None) -> list[int]:
+        case = case or self._case
         try:
             if not self._lends and any(fix.given for fix in fixes):
-                return self._case.wrong_among(self._compare(fixes).outputs)
+                return case.wrong_among(self._compare(fixes, (), case).outputs)
             if not self._lends:
-                return self._case.wrong_among(self._case.simulator(_rewrites(fixes)).finish())
-            notes = self._compare(fixes).notes
+                return case.wrong_among(case.simulator(_rewrites(fixes)).finish())
+            notes = self._compare(fixes, (), case).notes
             return [position for position, note in enumerate(notes) if not (note.form and note.form.is_plain)]
-        except (TypeError, ValueError):  # the changed shapes do not go together
-            return list(range(len(self._case.results) + 1))
+        except (TypeError, ValueError, IndexError):  # the changed shapes do not go together
+            return list(range(len(case.results) + 1))
 
-    def _fixed(self, state: _State) -> tuple[list[CandidateFix], bool]:
+    def _holds(self, fixes: Sequence[CandidateFix]) -> bool:
+        """On the varied inputs and through every iteration too. On the given ones a wrong fix can pass by chance."""
+        case = self._case
+        right = self._right_reference or (case.single() if self._has_one_device else None)
+        if right is None and case.variations:
+            raise CannotLocalizeError("nothing can be traced that says what is right on other inputs")
+        for number, vary in enumerate(case.variations):
+            if right and number not in self._varied:
+                self._varied[number] = replace(case, inputs=vary(list(case.inputs))).answered_by(right)
+            if self._wrong_with(fixes, self._varied[number]):
+                return False
+        return not (self._in_full and self._wrong_with(fixes, self._in_full))
+
+    def _fixed(self, state: _State, misplacing: list[Step]) -> tuple[list[CandidateFix], bool]:
         """The fewest fixes that were found to make the result right; or else one whose cause is evident."""
-        evident: list[CandidateFix] = []
-        try:
+        # Out of time or memory, or with a fix that cannot be simulated, what has been found still stands.
+        with contextlib.suppress(Exception), self._case.limits.part("trying fixes", _TRIALS_S):
             while state.wrong and len(state.fixes) < _MOST_FAULTS:
-                further = self._one_more(state, evident)
+                further = self._one_more(state, [] if state.fixes else misplacing)
                 if further is None:
                     break
                 state = further
             if not state.wrong:
                 needed = list(state.fixes)
                 for fix in state.fixes[:-1]:
-                    if not self._wrong_with(fewer := [other for other in needed if other is not fix]):
+                    fewer = [other for other in needed if other is not fix]
+                    if not self._wrong_with(fewer) and self._holds(fewer):
                         needed = fewer
-                return needed, True
-        except CannotLocalizeError:  # out of time or memory, with the divergence found
-            pass
-        # One that was not even enough for its own operation is no cause, unless it could not be tried.
-        return [one for one in evident if one in state.fixes or not (one.rewrites or one.given)][:1], False
+                return [fix for fix in needed if not any(fix.is_derived_from(other) for other in needed)], True
+        return self._found[-1:], False
 
-    def _one_more(self, state: _State, evident: list[CandidateFix]) -> _State | None:
+    def _one_more(self, state: _State, misplacing: list[Step]) -> _State | None:
         steps = [step for step in state.walk.operands if state.led_through(step)]
         departures, taken = state.departures, {step for one in state.fixes for step in (*one.rewrites, *one.given)}
-        proposed = CandidateFixes(state.walk, steps, departures, self._case.devices)
-        tried = []
+        proposed = CandidateFixes(state.walk, steps, departures, misplacing, self._case.devices)
         new = (one for one in proposed if taken.isdisjoint([*one.rewrites, *one.given]))
+        if state.fixes and state.is_only_gradient(state.wrong) and not state.fixes[0].step.place.backward:
+            new = (one for one in new if one.is_derived_from(state.fixes[-1]))
+        tried = []
         for fix in itertools.islice(new, _MOST_TRIALS):
-            first = bool(departures) and fix.step is departures[0].step
-            if first and fix.evident and not state.fixes:
-                evident.append(fix)
-            wrong = self._wrong_with((*state.fixes, fix))
-            if not wrong:
-                return _State((*state.fixes, fix), state.walk, [])
-            if len(wrong) <= len(self._case.results) and (first or len(wrong) < len(state.wrong)):
+            first, fixes = bool(departures) and fix.step is departures[0].step, (*state.fixes, fix)
+            if first and fix.evident and not (fix.rewrites or fix.given or self._found):  # it cannot be tried
+                self._found.append(fix)
+            wrong = self._wrong_with(fixes)
+            # A fix changes the gradient too, but the simulator has that of the old text.
+            mends_forward = bool(wrong) and state.is_only_gradient(wrong) and not state.is_only_gradient(state.wrong)
+            if not wrong or mends_forward:
+                self._found.append(fixes[0])
+                if wrong or self._holds(fixes):
+                    return _State(fixes, self._compare(fixes) if wrong else state.walk, wrong)
+                self._found.pop()
+            elif len(wrong) <= len(self._case.results) and (first or len(wrong) < len(state.wrong)):
                 tried.append((fix, wrong))
         for fix, wrong in sorted(tried, key=lambda one: len(one[1]))[:_MOST_FAULTS]:
             further = _State((*state.fixes, fix), self._compare((*state.fixes, fix)), wrong)
             if len(wrong) < len(state.wrong) or all(one.step is not fix.step for one in further.departures):
+                self._found += [fix] * (not state.fixes and (fix.evident or len(wrong) < len(state.wrong)))
                 return further
         return None
 
     def _divergence(self, state: _State, fixes: list[CandidateFix]) -> Divergence | None:
         departures = state.departures
         if departures and fixes and departures[0].step is not fixes[0].step:
-            # What differs from one device in the fixed program too, as a halo does, is not where it goes wrong.
+            # What differs from one device in the fixed program too, as an offset does, is not where it goes wrong.
             with contextlib.suppress(CannotLocalizeError):
                 harmless = {step for step, form in self._compare(fixes).forms.items() if not form or form.factor != 1}
                 if departures[0].step in harmless:
                     departures = replace(state, walk=self._compare((), harmless)).departures or departures
         if departures:
             return departures[0].divergence
-        if not state.wrong or not (self._has_one_device or self._pool):
+        if not state.wrong or not (self._has_one_device or self._right_reference):
             return None
         # Every value is one that the other side has too, or within the rounding of a far larger neighbour.
         value, result = state.walk.outputs[state.wrong[0]], self._case.results[state.wrong[0]]
@@ -215,7 +271,7 @@ class FaultFinder:
             if state.led_through(step) and self._case.replicas_differ:
                 yield CandidateFix("different_keys", step, draw.axes, {}), draw.divergence
 
-    def _fault(self, fix: CandidateFix) -> Fault:
+    def _fault(self, fix: CandidateFix, *, is_tried: bool) -> Fault:
         return Fault(
             cause=fix.cause,
             source=fix.span.source if fix.span else fix.step.place.source,
@@ -229,6 +285,7 @@ class FaultFinder:
             edits=[
                 FaultEdit(source=change.span.source, old=change.old, new=change.new, shared=self._is_shared(change))
                 for change in fix.changes
+                if is_tried
             ],
         )
 
@@ -243,6 +300,17 @@ class _Nothing:
 
     def of(self, event: Event) -> list[Array]:
         return []
+
+
+def _suspects(state: _State) -> list[Step]:
+    """From the last sound values, through the first divergence, to the collective that might have made it whole."""
+    if not (departures := state.departures):
+        return []
+    first, histories = departures[0], state.walk.histories
+    later = [step for step, history in histories.items() if history & first.step.bit and state.led_through(step)]
+    end = next((step for step in later if step.name in COLLECTIVES and not step.place.backward), first.step)
+    bits = first.unsound | sum(step.bit for step in later if step.bit & histories[end])
+    return [step for step in histories if step.bit & bits]
 
 
 def _rewrites(fixes: Sequence[CandidateFix]) -> dict[Step, Rewrite]:

@@ -1,10 +1,11 @@
 """The causes that may explain a divergence, each as a change to the program that can be tried."""
 
 import itertools
+import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -15,14 +16,26 @@ from pipeline.localize.divergences import Departure, Walk
 from pipeline.localize.edits import Replacement
 from pipeline.localize.forms import Form, layouts
 from pipeline.localize.mesh import AxisNames, Shards, same
-from pipeline.localize.operations import REDUCTIONS, axes_key, axes_named, dims_of, evaluate, reduced
+from pipeline.localize.operations import (
+    COLLECTIVES,
+    REDUCTIONS,
+    axes_key,
+    axes_named,
+    dims_of,
+    dims_worked_along,
+    evaluate,
+    reduced,
+)
+from pipeline.localize.routes import MOVES
 from pipeline.localize.simulator import Rewrite
 from pipeline.localize.steps import Step
 from pipeline.localize.whole_lines import whole_lines
-from pipeline.program.equations import SourceSpan
+from pipeline.program.equations import SourceSpan, shape_of
 from pipeline.results.location import Cause
 
 _FEW = 4  # steps from one expression that are also tried one by one
+_TAKES_OFFSETS = ("add", "sub", "eq", "dynamic_slice", "dynamic_update_slice")
+_BOUNDS = ("start_indices", "limit_indices")
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,39 +51,85 @@ class CandidateFix:
     evident: bool = False  # the values show the cause, whether or not fixing it is enough
     given: frozenset[Step] = frozenset()  # steps that get one device's result
 
+    def is_derived_from(self, other: "CandidateFix") -> bool:
+        """Whether it only does to the gradient what the other does to the same expression."""
+        ours, theirs = self.step.place, other.step.place
+        return ours.backward and not theirs.backward and ours.stack[:1] == theirs.stack[:1]
+
 
 class CandidateFixes:
-    """Those for the steps that the wrong outputs came through, the likeliest first."""
+    """Those for the steps that the wrong outputs came through, the likeliest first, and of those the cheapest."""
 
-    def __init__(self, walk: Walk, steps: list[Step], departures: list[Departure], devices: int) -> None:
+    def __init__(
+        self, walk: Walk, steps: list[Step], departures: list[Departure], misplacing: list[Step], devices: int
+    ) -> None:
+        """The wrong elements were moved by the `misplacing` steps."""
         self._walk, self._steps, self._departures, self._devices = walk, steps, departures, devices
+        self._misplacing = misplacing
 
     def __iter__(self) -> Iterator[CandidateFix]:
-        departed = [departure.step for departure in self._departures]
+        return map(self._at_its_call, self._proposed())
+
+    def _proposed(self) -> Iterator[CandidateFix]:
+        if self._misplacing:
+            through = reduce(operator.or_, (self._walk.histories[step] for step in self._misplacing))
+            indices = [step for step in self._steps if step in self._walk.indices and step.bit & through]
+            yield from self._at([*self._misplacing, *indices])
+        else:
+            yield from self._in_arithmetic()
+        for departure in self._departures:  # which costs most
+            yield from self._gathered(departure.step)
+
+    def _in_arithmetic(self) -> Iterator[CandidateFix]:
         for group in self._groups(step for step in self._steps if step in self._walk.repeats):
             yield from self._summed_twice(group)
+        yield from self._at([one.step for one in self._departures[:1] if one.step.name in COLLECTIVES])
         for departure in self._departures:
             yield from self._local(departure)
-        ordered = [*departed, *(step for step in reversed(self._steps) if step not in departed)]
-        groups = list(self._groups(step for step in ordered if step.place.manual or step.name == "leave"))
-        before = self._departures[0].history if self._departures else 0
-        proposals = (self._other_reduction, self._other_axes, self._other_direction, self._other_spec)
-        for leads_to_it, propose, group in itertools.product((True, False), proposals, groups):
-            if any(step.bit & before for step in group) == leads_to_it:
-                yield from propose(group)
+        first = self._departures[0] if self._departures else None
+        unsound, before = (first.unsound, first.history) if first else (0, 0)
+        steps = [step for step in self._steps if step.place.manual or step.name == "leave"]
+        yield from self._at([step for step in steps if step.bit & unsound])
+        yield from self._at([step for step in steps if not self._is_sound(step) and not step.bit & unsound])
+        yield from self._at([step for step in reversed(steps) if self._is_sound(step) and step.bit & before])
         for departure in self._departures:
             yield from self._rescaled(departure)
 
+    def _at(self, steps: list[Step]) -> Iterator[CandidateFix]:
+        """Each with another collective, axis, spec, offset or order. Those that JAX derived come last."""
+        proposals = (self._other_reduction, self._other_pairs, self._other_axes, self._other_offset)
+        proposals += (self._other_slice, self._other_order, self._other_spec)
+        texts = {step.place.stack[:1] for step in steps}
+        groups = self._groups(step for step in self._walk.operands if step.place.stack[:1] in texts)
+        order = {step: (step.place.backward, number) for number, step in enumerate(steps)}
+        ranked = [(min(ranks), group) for group in groups if (ranks := [order[s] for s in group if s in order])]
+        for _, group in sorted(ranked, key=lambda one: one[0]):
+            for propose in proposals:
+                yield from propose(group)
+
+    def _is_sound(self, step: Step) -> bool:
+        return bool((form := self._walk.forms[step]) and form.is_plain)
+
+    def _at_its_call(self, fix: CandidateFix) -> CandidateFix:
+        spans = self._own_spans([fix.step, *fix.rewrites]) if fix.step in fix.rewrites else []
+        return replace(fix, span=fix.span or next(iter(spans), None))
+
+    def _own_spans(self, group: list[Step]) -> list[SourceSpan]:
+        """Innermost first. Of a helper that is called several times, they begin with the call that is meant."""
+        rest = (step for step in self._alike(group[0]) if step.place.backward == group[0].place.backward)
+        others = {span for step in rest if step not in group for span in step.place.stack}
+        return [span for span in group[0].place.stack if span not in others]
+
     def _groups(self, steps: Iterable[Step]) -> Iterator[list[Step]]:
-        """One change to the text changes every step that comes from it: from one call of it, or from all."""
-        by_call: dict[object, list[Step]] = defaultdict(list)
-        by_text: dict[object, list[Step]] = defaultdict(list)
+        """One change to the text changes every step that comes from it: from all its calls, or from some."""
+        by_calls: dict[tuple[int, object], list[Step]] = defaultdict(list)
         for step in steps:
-            kind = (step.name, step.place.backward, step.params.get(axes_key(step)), step.params.get("position"))
-            by_call[*kind, step.place.stack].append(step)
-            by_text[*kind, step.place.stack[:1]].append(step)
-        singles = ([step] for group in by_call.values() if len(group) <= _FEW for step in group)
-        yield from map(list, dict.fromkeys(map(tuple, (*by_text.values(), *by_call.values(), *singles))))
+            kind = (step.name, step.place.backward, *map(step.params.get, (axes_key(step), "position", "dimension")))
+            for depth in range(max(1, len(step.place.stack))):
+                by_calls[depth, (*kind, step.place.stack[: depth + 1])].append(step)
+        groups = [group for _, group in sorted(by_calls.items(), key=lambda entry: entry[0][0])]
+        singles = ([step] for group in groups if len(group) <= _FEW for step in group)
+        yield from map(list, dict.fromkeys(map(tuple, (*groups, *singles))))
 
     def _alike(self, step: Step) -> list[Step]:
         """The steps of the same name from the same expression, the gradient's among them."""
@@ -83,7 +142,7 @@ class CandidateFixes:
 
     def _changes(self, group: list[Step], change: Callable[[edits.Expression], list[Replacement]]) -> list[Replacement]:
         """Only if the group is all that the text stands for."""
-        forward = {step for step in self._alike(group[0]) if step in self._steps and not step.place.backward}
+        forward = {step for step in self._alike(group[0]) if not step.place.backward}
         return edits.at(group[0], change) if forward <= set(group) else []
 
     def _as(self, group: list[Step], name: str | None = None, **params: Any) -> dict[Step, Rewrite]:
@@ -120,35 +179,33 @@ class CandidateFixes:
         if step.name == "div" and (count := operands[1][0]) and set(dict(count.owed)) == {"psum"}:
             yield from self._weighed(step, count.owed_axes)
         owing = {producer: form for form, producer in operands if form and form.owed and producer}
+        owing = {producer: form for producer, form in owing.items() if producer not in self._walk.indices}
         if step.name == "leave" and (form := operands[0][0]) and form.is_plain and form.runs == 1:
             yield self._respecified(step, form.dims)
         yield from self._offset(departure)
-        for line in whole_lines(self._walk, step):
-            evident = not owing
-            yield CandidateFix(
-                "along_split_axis", step, line.axes, {}, line.changes, None, line.gather, None, evident, line.ends
-            )
         if owing and step.name not in (*REDUCTIONS, "reduce_scatter"):
             yield from self._completed(step, owing)
         if step.name in ("div", "mul"):
             yield from self._recounted(step)
 
+    def _gathered(self, step: Step) -> Iterator[CandidateFix]:
+        owes = any(form and form.owed for form, _ in self._walk.operands[step])
+        for line in whole_lines(self._walk, step):
+            evident = not owes and step.name not in MOVES
+            yield CandidateFix(
+                "along_split_axis", step, line.axes, {}, line.changes, None, line.gather, None, evident, line.ends
+            )
+
     def _rescaled(self, departure: Departure) -> Iterator[CandidateFix]:
         step, factor = departure.step, departure.form.factor if departure.form else 1.0
         ways = max(factor, 1 / factor)
-
-        def rewrite(step: Step, operands: list[Shards]) -> list[Shards]:
-            results = evaluate(step, operands, self._devices)
-            return [[np.asarray(shard / factor, shard.dtype) for shard in shards] for shards in results]
-
         named = [axes_named(step)] if step.name == "reduce_scatter" else []
         axes = next((axes for axes in (*named, *_subsets(step)) if step.place.mesh.ways(axes) == ways), None)
         if axes and not step.place.backward and step.eqn and not step.bodies:
             sign = "/" if factor > 1 else "*"
             changes = edits.at(step, partial(edits.rescale, axes=axes, sign=sign))
-            yield CandidateFix(
-                "wrong_scale", step, axes, dict.fromkeys(self._alike(step), rewrite), changes, instead=sign
-            )
+            rewrites: dict[Step, Rewrite] = dict.fromkeys(self._alike(step), partial(self._divided, factor))
+            yield CandidateFix("wrong_scale", step, axes, rewrites, changes, instead=sign)
 
     def _weighed(self, step: Step, axes: AxisNames) -> Iterator[CandidateFix]:
         later = (other for other in self._steps if other.number > step.number)
@@ -185,26 +242,42 @@ class CandidateFixes:
         makers = {maker: made for maker, made in makers.items() if any(made.owed == one.owed for one in owing.values())}
         origin = next(iter(makers), origin)
         named = set(itertools.chain(*dims_of(step.params["spec"]))) if step.name == "leave" else None
-        cause: Cause = "missing_reduction" if named is None or named & set(form.owed_axes) else "false_replica"
+        is_returned = named is not None and not named & set(form.owed_axes) and origin in owing
+        cause: Cause = "false_replica" if is_returned else "missing_reduction"
         evident = step.name == "leave" or all(collective in ("psum", "pmean") for collective, _ in form.owed)
         found = CandidateFix(
             cause, step, form.owed_axes, {}, [], origin, edits.reduced("...", form.owed), None, evident
         )
-        for parts in [makers, owing] if len(makers) == len(owing) and makers != owing else [owing]:
-            changes = [edits.reduce_value(producer, step, form.owed) for producer, form in parts.items()]
+        for parts in [makers, owing] if makers and makers != owing else [owing]:
+            changes = [
+                edits.reduce_value(producer, step, form.owed, at_every_call=len(self._calls(producer, form)) > 1)
+                for producer, form in parts.items()
+            ]
             if any(producer.place.backward for producer in parts):  # a gradient is reduced with all its leaves
                 parts = parts | self._gradient_parts(form)
             if not any(producer.bodies or len(producer.outputs) > 1 or producer.name == "take" for producer in parts):
                 rewrites: dict[Step, Rewrite] = {
                     other: partial(self._settled, form)
                     for producer, form in parts.items()
-                    for other in self._alike(producer)
-                    if other.place.backward == producer.place.backward and self._owes(other, form)
+                    for other in self._owing_alike(producer, form)
                 }
                 written = list(dict.fromkeys(itertools.chain(*changes))) if all(changes) else []
-                yield replace(found, rewrites=rewrites, changes=written)
+                yield replace(found, rewrites=rewrites, changes=written if self._change_just(written, rewrites) else [])
         if not step.bodies and step.name != "take":
             yield replace(found, rewrites=dict.fromkeys(self._alike(step), settle_operands))
+
+    def _owing_alike(self, producer: Step, form: Form) -> list[Step]:
+        alike = (other for other in self._alike(producer) if other.place.backward == producer.place.backward)
+        return [other for other in alike if self._owes(other, form)]
+
+    def _calls(self, producer: Step, form: Form) -> set[tuple[SourceSpan, ...]]:
+        return {other.place.stack for other in self._owing_alike(producer, form)}
+
+    def _change_just(self, changes: list[Replacement], steps: Collection[Step]) -> bool:
+        """Whether the text that is changed stands for no further step, so that the edit is what is tried."""
+        spans = {change.span for change in changes}
+        alike = {other for step in steps for other in self._alike(step) if other.place.backward == step.place.backward}
+        return all(step in steps for step in alike if spans & {*step.place.stack} and not step.place.backward)
 
     def _settled(self, form: Form, step: Step, operands: list[Shards]) -> list[Shards]:
         return [form.settled(shards, step.place.mesh) for shards in evaluate(step, operands, self._devices)]
@@ -246,7 +319,7 @@ class CandidateFixes:
                 (shards,) = evaluate(step, operands, self._devices)
                 return [[np.asarray(b + mesh.index(device, axes) * length, b.dtype) for device, b in enumerate(shards)]]
 
-            if axes and all(mesh.shape[axis] > 1 for axis in axes):
+            if axes:
                 group = self._alike(step)
                 changes = edits.at(step, partial(edits.add_offset, axes=axes, dim=dim))
                 yield CandidateFix("local_index", step, axes, dict.fromkeys(group, rewrite), changes)
@@ -271,10 +344,25 @@ class CandidateFixes:
         if step.name == "psum" and step.place.backward:
             yield CandidateFix("gradient_summed", step, axes, dict.fromkeys(group, lambda _, operands: operands))
         owed = [collective for collective, axis in form.owed if axis in axes] if form else []
-        for name in dict.fromkeys([*owed, *{"psum": ["pmean"], "pmean": ["psum"]}.get(step.name, [])]):
+        for name in dict.fromkeys([*owed, "psum", "pmean", *([] if owed else REDUCTIONS)]):
             if name != step.name:
                 changes = self._changes(group, partial(edits.rename_collective, name=step.name, new=name))
-                yield CandidateFix("wrong_reduction", step, axes, self._as(group, name), changes, origin, name)
+                rewrites = self._as(group, name) | self._gradient_as(group, name)
+                yield CandidateFix("wrong_reduction", step, axes, rewrites, changes, origin, name)
+
+    def _gradient_as(self, group: list[Step], name: str) -> dict[Step, Rewrite]:
+        """Where a psum becomes a pmean or the reverse, JAX would scale its gradient too."""
+        step, stacks = group[0], {step.place.stack for step in group}
+        if step.place.backward or {step.name, name} != {"psum", "pmean"}:
+            return {}
+        ways, names = step.place.mesh.ways(axes_named(step)), ("div",) if name == "psum" else ("psum", "psum_gradient")
+        derived = (one for one in self._walk.operands if one.place.backward and one.place.stack in stacks)
+        scaled = partial(self._divided, 1 / ways if name == "psum" else ways)
+        return {one: scaled for one in derived if one.name in names}
+
+    def _divided(self, by: float, step: Step, operands: list[Shards]) -> list[Shards]:
+        results = evaluate(step, operands, self._devices)
+        return [[np.asarray(shard / by, shard.dtype) for shard in shards] for shards in results]
 
     def _other_axes(self, group: list[Step]) -> Iterator[CandidateFix]:
         step, mesh = group[0], group[0].place.mesh
@@ -284,35 +372,96 @@ class CandidateFixes:
         if step.name not in REDUCTIONS:
             options = [order for axes in options for order in itertools.permutations(axes)]
             options = [axes for axes in options if step.name == "axis_index" or mesh.ways(axes) == mesh.ways(old)]
-        # Of a helper that is called several times, the call that is at fault.
-        others = {span for other in self._alike(step) if other not in group for span in other.place.stack}
-        spans = [span for span in step.place.stack if span not in others]
+        spans = self._own_spans(group)
         for axes in options:
             if axes != old and not (step.name in REDUCTIONS and set(axes) == set(old)):
                 changes = [] if step.place.backward else edits.change_axes(spans, old, axes)
-                span = changes[0].span if changes else next(iter(spans), None)
+                span = changes[0].span if changes else None
                 rewrites = self._as(group, None, **{axes_key(step): axes})
                 yield CandidateFix("wrong_axis", step, old, rewrites, changes, None, edits.spelt(axes), span)
 
-    def _other_direction(self, group: list[Step]) -> Iterator[CandidateFix]:
+    def _other_pairs(self, group: list[Step]) -> Iterator[CandidateFix]:
+        step, mesh = group[0], group[0].place.mesh
+        if step.name != "ppermute":
+            return
+        old, back = axes_named(step), [(to, origin) for origin, to in step.params["perm"]]
+        changes = self._changes(group, partial(edits.change_pairs, new="[(to, origin) for origin, to in {}]"))
+        yield CandidateFix("wrong_direction", step, old, self._as(group, perm=back), changes)
+        yield CandidateFix("wrong_pairs", step, old, dict.fromkeys(group, lambda _, operands: operands))
+        for axes, by, wraps in itertools.product(dict.fromkeys([old, *zip(step.place.axes)]), (1, -1), (True, False)):
+            ways, size = mesh.ways(axes), f"jax.lax.axis_size({edits.spelt(axes)})"
+            pairs = [(n, (n + by) % ways) for n in range(ways) if wraps or 0 <= n + by < ways]
+            to = f"i {'+' if by > 0 else '-'} 1"
+            inner = f"{size} - 1" if by > 0 else f"1, {size}"
+            text = f"[(i, ({to}) % {size}) for i in range({size})]" if wraps else f"[(i, {to}) for i in range({inner})]"
+            rewrites = self._as(group, perm=pairs, **{axes_key(step): axes})
+            if axes != old and ways != mesh.ways(old):
+                yield CandidateFix("wrong_axis", step, old, rewrites, instead=edits.spelt(axes))
+            elif axes == old and set(pairs) not in ({*step.params["perm"]}, {*back}):
+                changes = self._changes(group, partial(edits.change_pairs, new=text))
+                yield CandidateFix("wrong_pairs", step, old, rewrites, changes, instead=text)
+
+    def _other_offset(self, group: list[Step]) -> Iterator[CandidateFix]:
+        """An index that is off by one, or that is not where the device's shard starts."""
+        step, mesh = group[0], group[0].place.mesh
+        starts = dict.fromkeys((axes, length) for (_, length), axes in self._walk.draws.shardings.items())
+        if step.name == "axis_index":
+            options = [group]
+        elif step.name in _TAKES_OFFSETS and not self._is_sound(step):
+            operands = zip(*([producer for _, producer in self._walk.operands[one]] for one in group), strict=False)
+            constants = {one for one in self._walk.indices if one.name == "constant"}
+            options = [[one for one in made if one and one in constants] for made in operands]
+        else:
+            return
+        for made in filter(None, options):
+            is_start = step.name == "axis_index" or (step.name.startswith("dynamic") and not made[0].params["value"])
+            for axes, length in starts if is_start else ():
+                shards = [np.asarray(mesh.index(device, axes) * length, np.int32) for device in range(self._devices)]
+                rewrites: dict[Step, Rewrite] = dict.fromkeys(made, partial(_always, shards))
+                yield CandidateFix("wrong_offset", made[0], axes, rewrites)
+            for by in (-1, 1):
+                rewrites = dict.fromkeys(made, partial(self._shifted, by))
+                yield CandidateFix("wrong_offset", made[0], (), rewrites, instead=f"{by:+}")
+
+    def _shifted(self, by: int, step: Step, operands: list[Shards]) -> list[Shards]:
+        return [[np.asarray(shard + by, shard.dtype) for shard in evaluate(step, operands, self._devices)[0]]]
+
+    def _other_slice(self, group: list[Step]) -> Iterator[CandidateFix]:
         step = group[0]
-        if step.name == "ppermute":
-            rewrites = self._as(group, perm=[(to, origin) for origin, to in step.params["perm"]])
-            changes = self._changes(group, edits.reverse_permutation)
-            yield CandidateFix("wrong_direction", step, axes_named(step), rewrites, changes)
+        if step.name != "slice" or step.eqn is None or self._is_sound(step) or len(dims_worked_along(step)) != 1:
+            return
+        (dim,), shape = dims_worked_along(step), shape_of(step.eqn.invars[0])
+        start, limit = step.params["start_indices"][dim], step.params["limit_indices"][dim]
+        for by in dict.fromkeys((-start, shape[dim] - limit, -1, 1)):
+            if by and start + by >= 0 and limit + by <= shape[dim] and all(s.params == step.params for s in group):
+                moved = {key: np.add(step.params[key], by * np.eye(len(shape), dtype=int)[dim]) for key in _BOUNDS}
+                yield CandidateFix("wrong_offset", step, (), self._as(group, None, **moved), instead=f"{by:+}")
+
+    def _other_order(self, group: list[Step]) -> Iterator[CandidateFix]:
+        step = group[0]
+        if step.name != "concatenate" or step.eqn is None or self._is_sound(step):
+            return
+        shapes = list(map(shape_of, step.eqn.invars))
+
+        def swapped(pair: tuple[int, int], step: Step, operands: list[Shards]) -> list[Shards]:
+            order = dict([pair, pair[::-1]])
+            return evaluate(step, [operands[order.get(n, n)] for n in range(len(operands))], self._devices)
+
+        for pair in itertools.combinations(range(min(_FEW, len(shapes))), 2):
+            if shapes[pair[0]] == shapes[pair[1]]:
+                rewrites: dict[Step, Rewrite] = dict.fromkeys(group, partial(swapped, pair))
+                yield CandidateFix("wrong_order", step, (), rewrites, instead=f"{pair[0] + 1} and {pair[1] + 1}")
 
     def _other_spec(self, group: list[Step]) -> Iterator[CandidateFix]:
         step, mesh = group[0], group[0].place.mesh
         if step.name == "enter":
             old = dims_of(step.params["spec"])
             local, whole = (1,) * len(old), tuple(map(mesh.ways, old))
-            axes = tuple(axis for axis in step.place.manual if mesh.shape[axis] > 1)
-            yield from (
-                self._respecified(step, dims) for dims in layouts(local, whole, mesh, axes) if list(dims) != old
-            )
+            others = (dims for dims in layouts(local, whole, mesh, step.place.axes) if list(dims) != old)
+            yield from (self._respecified(step, dims) for dims in others)
         elif step.name == "leave" and self._walk.operands[step][0][0] is None:
             named = set(itertools.chain(*dims_of(step.params["spec"])))
-            axes = tuple(axis for axis in step.params["manual"] if axis not in named and mesh.shape[axis] > 1)
+            axes = mesh.dividing(axis for axis in step.params["manual"] if axis not in named)
             origin = self._walk.operands[step][0][1]
             for collective in REDUCTIONS if axes and origin else ():
                 assert origin is not None
@@ -337,6 +486,6 @@ def _always(shards: Shards, _step: Step, _operands: list[Shards]) -> list[Shards
 
 
 def _subsets(step: Step) -> Iterator[AxisNames]:
-    axes = [axis for axis in step.place.manual if step.place.mesh.shape[axis] > 1]
+    axes = step.place.axes
     for count in range(1, len(axes) + 1):
         yield from itertools.combinations(axes, count)

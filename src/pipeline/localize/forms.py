@@ -10,7 +10,8 @@ import numpy as np
 from pipeline.localize.mesh import AxisNames, Shards, SimulatedMesh, distinct
 from pipeline.localize.operations import REDUCTIONS, reduced
 from pipeline.numerics import tolerance
-from pipeline.results.location import Difference
+from pipeline.program.dtypes import epsilon
+from pipeline.results.location import Difference, Edges, Margin
 from pipeline.runtime.outputs import Array
 
 
@@ -50,7 +51,7 @@ def layouts(
     if not local or not whole:
         yield from [()] * (local == whole)
         return
-    axes = tuple(axis for axis in axes if mesh.shape[axis] > 1)  # the others shard nothing, in every order
+    axes = mesh.dividing(axes)
     for count in range(len(axes) + 1):
         for chosen in itertools.permutations(axes, count):
             if local[0] * mesh.ways(chosen) == whole[0]:
@@ -73,7 +74,7 @@ def find_form(
     for form in forms:
         if _agree(form.settled(shards, mesh), form.shards_of(whole, mesh, len(shards)), allowed):
             return form
-    sizes = [[size**power for power in (-2.0, -1.0, 0.0, 1.0, 2.0)] for size in mesh.shape.values() if size > 1]
+    sizes = [[mesh.shape[axis] ** power for power in (-2.0, -1.0, 0.0, 1.0, 2.0)] for axis in mesh.dividing(mesh.shape)]
     for form in forms:
         if all(collective == "psum" for collective, _ in form.owed):
             held, pieces = form.settled(shards, mesh), form.shards_of(whole, mesh, len(shards))
@@ -123,7 +124,32 @@ def compared(
         held=worst[2],
         expected=worst[3],
         factor=_factor([shard for *_, shard in held], [whole[region] for _, region, _ in held], float(np.min(allowed))),
+        edges=_edges(wrong, held[0][2].shape),
     )
+
+
+def _edges(wrong: Array, shard: tuple[int, ...]) -> Edges | None:
+    """The narrowest margins of the shards that hold every wrong element, if they leave most of a shard out."""
+    dims = [dim for dim, length in enumerate(shard) if 2 < length < wrong.shape[dim] and not wrong.shape[dim] % length]
+    others = tuple(dim for dim in range(wrong.ndim) if dim not in dims)
+    if not dims:
+        return None
+    places = [at % shard[dim] for dim, at in zip(dims, np.nonzero(wrong.any(others)), strict=True)]
+    depths = np.array([np.minimum(at + 1, shard[dim] - at) for dim, at in zip(dims, places, strict=True)])
+
+    def margin(number: int, among: Array) -> Margin:
+        at, length = places[number][among], shard[dims[number]]
+        first, last = at[at < length / 2] + 1, length - at[at >= length / 2]
+        return Margin(dim=dims[number], first=int(first.max(initial=0)), last=int(last.max(initial=0)))
+
+    def is_narrow(found: Margin) -> bool:
+        return found["first"] + found["last"] <= max(2, shard[found["dim"]] / 2)
+
+    numbers, everything = range(len(dims)), np.ones(len(places[0]), bool)
+    if margins := [found for number in numbers if is_narrow(found := margin(number, everything))]:
+        return Edges(margins=margins, at_corners=len(margins) > 1)
+    margins = [margin(number, depths[number] == depths.min(0)) for number in numbers]
+    return Edges(margins=margins, at_corners=False) if all(map(is_narrow, margins)) else None
 
 
 def is_inexact(array: Array) -> bool:
@@ -134,6 +160,13 @@ def largest(shards: Shards) -> float:
     """The greatest finite magnitude."""
     sizes = (np.abs(shard) for shard in distinct(shards) if shard.dtype != bool)
     return max((float(np.max(size, initial=0, where=np.isfinite(size))) for size in sizes), default=1.0)
+
+
+def perturbed_by_rounding(array: Array, random: np.random.Generator) -> Array:
+    """By a few units in the last place of float32 or wider. A narrower type is upcast before it is computed with."""
+    if not is_inexact(array) or array.dtype.itemsize < 4:
+        return array
+    return np.asarray(array * (1 + 8 * epsilon(array.dtype) * random.uniform(-1, 1, array.shape)), array.dtype)
 
 
 def _folds(local: tuple[int, ...], whole: tuple[int, ...], dims: tuple[AxisNames, ...], runs: int) -> bool:

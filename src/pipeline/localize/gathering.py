@@ -1,8 +1,6 @@
 """Bringing arrays to rank 0, and keeping the ranks in step while any of them may fail."""
 
 import hashlib
-import sys
-import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -50,14 +48,17 @@ def together(ranks: ProcessGroup, work: Callable[[], T]) -> T:
     try:
         with np.errstate(all="ignore"):
             results.append(work())
-    except CannotLocalizeError as error:
-        failure = str(error)
     except Exception as error:  # the verdict stands, whatever happens to its explanation
-        print(f"Looking into the result failed:\n{traceback.format_exc()}", file=sys.stderr)
-        failure = f"following it step by step raised {type(error).__name__}: {first_line(error).rstrip('.')}"
+        failure = in_words(error)
     if failure := next(filter(None, ranks.all_gather(failure)), None):
         raise CannotLocalizeError(failure)
     return results[0]
+
+
+def in_words(error: Exception) -> str:
+    if isinstance(error, CannotLocalizeError):
+        return str(error)
+    return f"following it step by step raised {type(error).__name__}: {first_line(error).rstrip('.')}"
 
 
 def decided(ranks: ProcessGroup, work: Callable[[], T]) -> T:

@@ -12,10 +12,10 @@ from jax.extend import core
 
 from pipeline.localize import not_finite
 from pipeline.localize.case import Case, CheckedOutput
-from pipeline.localize.compiler import Compiled
+from pipeline.localize.compiler import Compiled, OnlyRounding
 from pipeline.localize.faults import FaultFinder, OwnStream
-from pipeline.localize.forms import is_inexact
-from pipeline.localize.gathering import Held, assembled, decided, gathered, together
+from pipeline.localize.forms import compared, is_inexact
+from pipeline.localize.gathering import Held, assembled, decided, gathered, in_words, together
 from pipeline.localize.limits import CannotLocalizeError, Limits
 from pipeline.localize.simulator import MeshSimulator
 from pipeline.localize.steps import Body, steps_of
@@ -29,7 +29,7 @@ from pipeline.program.meshes import abstract
 from pipeline.program.program import Program
 from pipeline.program.upcast import Upcast
 from pipeline.results.codes import is_expected
-from pipeline.results.location import Excuse, Location, NotFinite
+from pipeline.results.location import Edges, Excuse, Location, NotFinite, located
 from pipeline.runtime.executable import Executable
 from pipeline.runtime.outputs import Array, Output, read_output
 from pipeline.wording import counted, listed
@@ -38,7 +38,7 @@ T = TypeVar("T")
 
 # Of the point's remaining time. Timing comes after this, and a compile that has begun cannot be stopped.
 _TIME_SHARE = 0.5
-_LONGEST_S = 300.0
+_LONGEST_S = 120.0
 _HOST_SHARE = 0.5
 
 
@@ -56,11 +56,11 @@ def localize(
     if verdict.status == "wrong":
         try:
             found = localizer.explanation()
-        except CannotLocalizeError as error:
-            found = Location(parting=None, faults=[], mended=False, untold=str(error))
-        verdict = _explained(verdict, found)
+        except Exception as error:  # the verdict stands, whatever happens to its explanation
+            found = located(untold=in_words(error))
+        verdict = _explained(verdict, found, localizer.edges)
     if not is_finite and (evidence := localizer.not_finite()):
-        verdict = _with_not_finite(verdict, evidence, expected)
+        verdict = _with_not_finite(verdict, evidence, expected, has_finite=localizer.has_finite())
     return verdict
 
 
@@ -68,15 +68,18 @@ class _Localizer:
     def __init__(self, comparison: Comparison, seconds: float) -> None:
         self._comparison, self._problem, self._ranks = comparison, comparison.problem, comparison.problem.ranks
         self._is_user_file = comparison.problem.context.is_user_file
-        self._limits = Limits(seconds, int(_HOST_SHARE * comparison.problem.site.host_bytes))
+        room_bytes = int(_HOST_SHARE * comparison.problem.site.host_bytes)
+        self._limits = Limits(seconds, room_bytes, tells_progress=self._ranks.leads)
+        self.edges: Edges | None = None  # of the first wrong output
 
-    def explanation(self) -> Location | OwnStream | Ties:
+    def explanation(self) -> Location | OwnStream | Ties | OnlyRounding:
         comparison = self._comparison
         if not self._alone(lambda: [o.path for o in comparison.outputs] == [o.path for o in self._answer.outputs]):
             raise CannotLocalizeError("the two results have different leaves")
         inputs = self._inputs
         held = [gathered(output, self._ranks) for output in comparison.outputs]
         case = cache(lambda: self._case(inputs, held))
+        self.edges = self._alone(lambda: _edges(case().results))
         if found := self._alone(lambda: self._in_the_text(case())):
             return found
         if comparison.rounds_coarsely:
@@ -102,6 +105,11 @@ class _Localizer:
             accepts=accepts,
         )
         return compiled.locate()
+
+    def has_finite(self) -> bool:
+        """Whether any of the result can be compared."""
+        shards = (block.data for output in self._comparison.outputs for block in output.blocks)
+        return any(self._ranks.all_gather(any(np.isfinite(data).any() for data in shards)))
 
     def not_finite(self) -> NotFinite | None:
         """In the reference as it is written, or else in the upcast one."""
@@ -132,12 +140,13 @@ class _Localizer:
 
     def _in_the_text(self, case: Case) -> Location | OwnStream | Ties | None:
         """None if the program, as it is written, is right."""
-        reference = next(filter(None, (trace() for trace in case.references)), None)
-        if reference and (ties := near_ties(case, reference)):
+        if (short := case.shortened()) and (wrong := short.wrong) and not near_ties(short):
+            found = FaultFinder(short, wrong, in_full=case).run()
+            if not isinstance(found, OwnStream):
+                return found
+        if ties := near_ties(case):
             return ties
-        outputs = case.simulator().finish()
-        wrong = [position for position in case.wrong_among(outputs) if case.results[position].error]
-        del outputs
+        wrong = [position for position in case.wrong_among(case.simulator().finish()) if case.results[position].error]
         return FaultFinder(case, wrong).run() if wrong else None
 
     def _case(self, inputs: list[Array], held: list[Held]) -> Case:
@@ -160,6 +169,8 @@ class _Localizer:
                 lambda: self._flattened(comparison.candidate.on_one_device, in_float32=bool(comparison.upcast))
             ),
             references=self._references(in_float32=bool(comparison.upcast)),
+            is_own_reference=self._problem.reference.basis.compared == "as_written",
+            variations=[variation.on_host for variation in getattr(self._problem, "variations", ())],
         )
 
     def _references(self, *, in_float32: bool) -> list[Callable[[], Body | None]]:
@@ -214,7 +225,18 @@ class _Localizer:
             return decided(self._ranks, work)
 
 
-def _explained(verdict: Verdict, found: Location | OwnStream | Ties) -> Verdict:
+def _edges(results: list[CheckedOutput]) -> Edges | None:
+    wrong = (compared(one.held, one.expected, one.allowed) for one in results if not one.is_misshapen and one.error)
+    return next((difference["edges"] for difference in wrong if difference), None)
+
+
+def _explained(verdict: Verdict, found: Location | OwnStream | Ties | OnlyRounding, edges: Edges | None) -> Verdict:
+    if isinstance(found, OnlyRounding):
+        reason = (
+            "It differs from one device, but is right as written, and on the devices no operation is off by more than "
+            "rounding. So the program magnifies rounding, and right and wrong cannot be told apart."
+        )
+        return _excused(verdict, reason, Excuse(kind="rounding", source=None, elements=None))
     if isinstance(found, OwnStream):
         rest = "Given the same numbers, all else agrees." if found.rest_agrees else "Check it without that draw."
         reason = (
@@ -229,7 +251,7 @@ def _explained(verdict: Verdict, found: Location | OwnStream | Ties) -> Verdict:
         )
         excuse = Excuse(kind="near_tie", source=found.source, elements=found.flipped)
         return _excused(verdict, verdict.doubt if found.certain else reason, excuse)
-    return replace(verdict, location=found)
+    return replace(verdict, location=found | {"edges": edges})
 
 
 def _excused(verdict: Verdict, doubt: str | None, excuse: Excuse) -> Verdict:
@@ -237,8 +259,8 @@ def _excused(verdict: Verdict, doubt: str | None, excuse: Excuse) -> Verdict:
     return replace(verdict, status="unchecked" if doubt else "ok", reason=doubt, check=check, excuse=excuse)
 
 
-def _with_not_finite(verdict: Verdict, found: NotFinite, expected: Sequence[str]) -> Verdict:
-    is_meant = is_expected("not_finite", found["source"], list(expected)) and found["count"] < found["elements"]
+def _with_not_finite(verdict: Verdict, found: NotFinite, expected: Sequence[str], *, has_finite: bool) -> Verdict:
+    is_meant = is_expected("not_finite", found["source"], list(expected)) and has_finite
     if verdict.status != "ok" or is_meant:
         return replace(verdict, not_finite=found)
     reason = (

@@ -1,7 +1,7 @@
 """A mesh without its devices. A value on it is a list with one NumPy array for each device."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -24,6 +24,10 @@ class SimulatedMesh:
 
     def ways(self, axes: Sequence[str]) -> int:
         return math.prod(self.shape[axis] for axis in axes)
+
+    def dividing(self, axes: Iterable[str]) -> AxisNames:
+        """Without those of length 1, which shard nothing."""
+        return tuple(axis for axis in axes if self.shape[axis] > 1)
 
     def index(self, device: int, axes: Sequence[str]) -> int:
         """As `axis_index` gives it."""

@@ -33,12 +33,27 @@ _IN_NUMPY: dict[str, Callable[..., Any]] = {
     "sub": np.subtract,
     "mul": np.multiply,
     "neg": np.negative,
+    "abs": np.abs,
     "lt": np.less,
+    "le": np.less_equal,
     "gt": np.greater,
-    "decide": lambda value: value,
+    "ge": np.greater_equal,
+    "eq": np.equal,
+    "max": np.maximum,
+    "min": np.minimum,
+    "div": np.divide,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    **dict.fromkeys(("decide", "psum_gradient"), lambda value: value),
     "select_n": lambda which, *cases: np.choose(which.astype(np.intp), cases),
 }
-
+_IN_NUMPY_WITH_PARAMS: dict[str, Callable[..., Any]] = {
+    "slice": lambda p, x: x[tuple(map(slice, p["start_indices"], p["limit_indices"], p["strides"] or [1] * x.ndim))],
+    "concatenate": lambda p, *parts: np.concatenate(parts, p["dimension"]),
+    "reshape": lambda p, x: x.transpose(p["dimensions"] or range(x.ndim)).reshape(p["new_sizes"]),
+    "squeeze": lambda p, x: x.squeeze(p["dimensions"]),
+    "transpose": lambda p, x: x.transpose(p["permutation"]),
+}
 
 # The parameter that holds the dimensions along which an operation works.
 _WORKS_ALONG = {
@@ -66,12 +81,12 @@ def evaluate(step: Step, operands: list[Shards], devices: int) -> list[Shards]:
             groups = [[group[position] for position in part] for group in groups for part in parts]
         return [exchanged(shards, groups, functools.partial(_exchange, step)) for shards in operands]
     known: dict[tuple[int, ...], list[Array]] = {}
-    by_device = []
+    by_device, compute = [], _computation(step)
     for device in range(devices):
         own = [shards[device] for shards in operands]
         key = tuple(map(id, own))
         if key not in known:
-            known[key] = _computed(step, own)
+            known[key] = compute(*own)
         by_device.append(known[key])
     return [list(shards) for shards in zip(*by_device, strict=True)]
 
@@ -103,7 +118,7 @@ def dims_worked_along(step: Step) -> list[int]:
     name, params = step.name, step.params
     if name in _WORKS_ALONG:
         dims = params.get(_WORKS_ALONG[name], -1)
-        return [dims] if isinstance(dims, int) else list(dims)
+        return np.ravel(dims).astype(int).tolist()
     if name == "fft":
         return list(range(-len(params["fft_lengths"]), 0))
     if name == "conv_general_dilated":
@@ -153,22 +168,30 @@ def _concatenated(dim: int, group: Shards) -> Shards:
     return [np.concatenate(group, dim)] * len(group)
 
 
-def _computed(step: Step, operands: list[Array]) -> list[Array]:
-    eqn, params = step.eqn, step.params
+def _computation(step: Step) -> Callable[..., list[Array]]:
+    """On one device. It is kept with the step, which every trial runs again."""
+    if step.computation is None:
+        step.computation = _chosen_computation(step.name, step.params, step.eqn)
+    return step.computation
+
+
+def _chosen_computation(name: str, params: dict[str, Any], eqn: core.JaxprEqn | None) -> Callable[..., list[Array]]:
     if eqn is None:
-        return [_IN_NUMPY[step.name](*operands)]
+        return lambda *operands: [_IN_NUMPY[name](*operands)]
     avals: list[Any] = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
     if not any(is_key(aval.dtype) for aval in avals):
-        if step.name in _IN_NUMPY and not params.get("out_dtype"):
-            return [np.asarray(_IN_NUMPY[step.name](*operands), avals[-1].dtype)]
-        if step.name == "broadcast_in_dim":
-            new = [dim for dim in range(len(params["shape"])) if dim not in params["broadcast_dimensions"]]
-            if list(params["broadcast_dimensions"]) == sorted(params["broadcast_dimensions"]):
-                return [np.broadcast_to(np.expand_dims(operands[0], new), params["shape"])]
+        dtype = avals[-1].dtype
+        if name in _IN_NUMPY and not params.get("out_dtype") and (name != "div" or dtype.kind == "f"):
+            return lambda *operands: [np.asarray(_IN_NUMPY[name](*operands), dtype)]
+        if name in _IN_NUMPY_WITH_PARAMS:
+            return lambda *operands: [np.asarray(_IN_NUMPY_WITH_PARAMS[name](params, *operands))]
+        if name == "broadcast_in_dim" and list(kept := params["broadcast_dimensions"]) == sorted(kept):
+            new = [dim for dim in range(len(params["shape"])) if dim not in kept]
+            return lambda operand: [np.broadcast_to(np.expand_dims(operand, new), params["shape"])]
     unplaced = tuple((key, None if key in ("sharding", "out_sharding") else value) for key, value in params.items())
-    keys = tuple(aval.dtype if is_key(aval.dtype) else None for aval in avals[: len(operands)])
+    keys = tuple(aval.dtype if is_key(aval.dtype) else None for aval in avals[: len(eqn.invars)])
     run = _compiled(eqn.primitive, unplaced, keys, is_small=all(aval.size <= _SMALL for aval in avals))
-    return list(map(np.asarray, run(*operands)))
+    return lambda *operands: list(map(np.asarray, run(*operands)))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -3,7 +3,6 @@
 It does what the program says, without the partitioner. It needs no other rank, so it cannot leave one waiting.
 """
 
-import math
 import weakref
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
@@ -47,9 +46,16 @@ Events = Generator[Event, None, list[MeshValue]]
 
 class MeshSimulator:
     def __init__(
-        self, body: Body, inputs: Sequence[Array], devices: int, limits: Limits, rewrites: Mapping[Step, Rewrite] = {}
+        self,
+        body: Body,
+        inputs: Sequence[Array],
+        devices: int,
+        limits: Limits,
+        rewrites: Mapping[Step, Rewrite] = {},
+        most_iterations: int | None = None,  # of each loop, which then ends early
     ) -> None:
-        self._body, self._devices, self._limits, self._rewrites = body, devices, limits, rewrites
+        self._most_iterations = most_iterations
+        self._body, self._devices, self.limits, self._rewrites = body, devices, limits, rewrites
         self.inputs = [MeshValue([array] * devices) for array in inputs]
         self.outputs: list[MeshValue] = []
 
@@ -70,7 +76,7 @@ class MeshSimulator:
         values = dict(zip(body.inputs, inputs, strict=True))
         for step in body.steps:
             operands = [values[slot] for slot in step.inputs]
-            self._limits.require(_WORKING_COPIES * _result_bytes(step) * (self._devices if step.place.manual else 1))
+            self.limits.require(_WORKING_COPIES * step.result_bytes * (self._devices if step.place.manual else 1))
             run = {"scan": self._scan, "while": self._while, "cond": self._cond}.get(step.name, self._plain)
             values.update(zip(step.outputs, (yield from run(step, operands, path)), strict=True))
             for slot in {*step.inputs, *step.outputs}:
@@ -91,10 +97,11 @@ class MeshSimulator:
         first, count = step.params["consts"], step.params["carry"]
         consts, carry, stacked = operands[:first], operands[first : first + count], operands[first + count :]
         rows = []
-        for iteration in range(step.params["length"]):
+        for iteration in range(step.params["length"])[: self._most_iterations]:
             results = yield from self._run(step.bodies[0], [*consts, *carry, *stacked], (*path, (step, iteration, 0)))
             carry = results[:count]
             rows.append(results[count:])
+        rows += rows[-1:] * (step.params["length"] - len(rows))
         ends = [([value], value.shards) for value in carry]
         for column in zip(*(rows[::-1] if step.params["reverse"] else rows), strict=True):
             ends.append((list(column), _each(lambda *items: np.stack(items), *(value.shards for value in column))))
@@ -111,7 +118,7 @@ class MeshSimulator:
             tested, stepped = ((*path, (step, len(decisions), body)) for body in (0, 1))
             decisions += yield from self._run(step.bodies[0], [*operands[:first], *carry], tested)
             going = decisions[-1].shards
-            if not any(shard.any() for shard in going):
+            if not any(shard.any() for shard in going) or len(decisions) - 1 == self._most_iterations:
                 return (yield from self._announce(step, path, [([v, *decisions], v.shards) for v in carry]))
             results = yield from self._run(step.bodies[1], [*operands[first:second], *carry], stepped)
             if not all(shard.all() for shard in going):  # some devices, or under vmap some rows, have finished
@@ -143,8 +150,8 @@ class MeshSimulator:
             for operand in operands:
                 value.history |= operand.history
             size = sum(shard.nbytes for shard in distinct(shards))
-            self._limits.held_bytes += size
-            weakref.finalize(value, self._limits.release, size)
+            self.limits.held_bytes += size
+            weakref.finalize(value, self.limits.release, size)
             values.append(value)
             yield Event(path, step, position, operands, value)
         return values
@@ -159,8 +166,3 @@ def _each(compute: Callable[..., Array], *operands: Shards) -> Shards:
 
 def _unless_finished(going: Array, new: Array, old: Array) -> Array:
     return np.where(going.reshape(going.shape + (1,) * (new.ndim - going.ndim)), new, old)
-
-
-def _result_bytes(step: Step) -> int:
-    avals: list[Any] = [variable.aval for variable in step.eqn.outvars] if step.eqn else []
-    return sum(math.prod(aval.shape) * aval.dtype.itemsize for aval in avals)

@@ -1,7 +1,8 @@
 """A graph as the simulator runs it: a `shard_map` is opened, and becomes a step for each array in and out."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from jax.extend import core
 
 from pipeline.localize.limits import CannotLocalizeError
-from pipeline.localize.mesh import SimulatedMesh
+from pipeline.localize.mesh import AxisNames, SimulatedMesh
 from pipeline.program import collectives
 from pipeline.program.bodies import scan_operands
 from pipeline.program.equations import SourceSpan
@@ -36,6 +37,11 @@ class Place:
     def source(self) -> str | None:
         return self.stack[0].source if self.stack else None
 
+    @property
+    def axes(self) -> AxisNames:
+        """The manual ones that have several devices."""
+        return self.mesh.dividing(self.manual)
+
 
 @dataclass(eq=False)
 class Step:
@@ -47,10 +53,16 @@ class Step:
     place: Place
     eqn: core.JaxprEqn | None = None
     bodies: list["Body"] = field(default_factory=list)
+    computation: Callable[..., list[Array]] | None = field(default=None, init=False)  # so a changed copy has none
 
     @property
     def bit(self) -> int:
         return 1 << self.number
+
+    @cached_property
+    def result_bytes(self) -> int:
+        avals: list[Any] = [variable.aval for variable in self.eqn.outvars] if self.eqn else []
+        return sum(math.prod(aval.shape) * aval.dtype.itemsize for aval in avals)
 
 
 @dataclass(eq=False)
@@ -118,6 +130,8 @@ class _StepReader:
 
     def _node(self, node: Node, inputs: list[int], place: Place) -> list[int]:
         name, params = collectives.PLAIN.get(node.name, node.name), node.eqn.params
+        if name == "pvary" and place.backward:  # all that there is of a psum's gradient, which a fix may have to scale
+            return [self._add("psum_gradient", [slot], place)[0] for slot in inputs]
         if name in _UNCHANGED:
             return inputs
         if name == "custom_partitioning":

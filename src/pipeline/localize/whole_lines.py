@@ -35,10 +35,14 @@ def whole_lines(walk: Walk, step: Step) -> Iterator[WholeLine]:
     ends = frozenset(other for other in inner if other in used and len(inner) == len(alike))
     stays_sharded = any(walk.is_shard.get(end) for end in ends)
 
+    sharded = [source for source, form in entering.items() if source and form and axes in form.dims]
+    # The edit cuts the result as the operand was cut.
+    fits = not stays_sharded or len({walk.shapes[one][dims[0] : dims[0] + 1] for one in (*ends, *sharded)}) == 1
+
     def change(found: edits.Expression) -> list[edits.Replacement]:
         return edits.gather_first(found, axes, dims[0], only_array=len(entering) == 1, stays_sharded=stays_sharded)
 
-    yield WholeLine(axes, dims[0], ends, edits.at(step, change) if ends and len(dims) == 1 else [])
+    yield WholeLine(axes, dims[0], ends, edits.at(step, change) if ends and fits and len(dims) == 1 else [])
 
 
 def _axes_missed(walk: Walk, step: Step) -> AxisNames:

@@ -1,5 +1,6 @@
 """The evidence about a point's values, as it stands in a record. docs/locating.md explains it."""
 
+from collections.abc import Sequence
 from typing import Literal, TypedDict
 
 LOCATING = "locating"  # the stage
@@ -19,10 +20,30 @@ Cause = Literal[
     "wrong_axis",
     "wrong_direction",
     "wrong_spec",
+    "wrong_pairs",
+    "wrong_offset",
+    "wrong_order",
+    "misplaced",
     "along_split_axis",
     "repeated_index",
+    "partitioning_rule",
     "compiler",
 ]
+
+
+class Margin(TypedDict):
+    """So many elements at each end of every shard, along one dimension."""
+
+    dim: int
+    first: int
+    last: int
+
+
+class Edges(TypedDict):
+    """Where in their shards all the wrong elements lie."""
+
+    margins: list[Margin]
+    at_corners: bool  # each is in every one of the margins; else in at least one
 
 
 class Difference(TypedDict):
@@ -35,6 +56,7 @@ class Difference(TypedDict):
     held: str  # as text, since JSON has no NaN
     expected: str
     factor: float | None  # where every element is that multiple of the expected one
+    edges: Edges | None
 
 
 class Divergence(TypedDict):
@@ -72,14 +94,22 @@ class Fault(TypedDict):
 class Location(TypedDict):
     parting: Divergence | None
     faults: list[Fault]
-    mended: bool  # run again with the faults put right, the result was right
+    mended: bool  # run again with the faults put right, the result was right, on the varied inputs too
     untold: str | None  # why there is no divergence
+    suspects: list[str]  # the lines among which the fault probably is, where no one line is sure
+    edges: Edges | None  # in the first wrong output
+
+
+def located(
+    parting: Divergence | None = None, faults: Sequence[Fault] = (), *, mended: bool = False, untold: str | None = None
+) -> Location:
+    return Location(parting=parting, faults=list(faults), mended=mended, untold=untold, suspects=[], edges=None)
 
 
 class Excuse(TypedDict):
     """Why a result that differs from the reference is not called wrong."""
 
-    kind: Literal["near_tie", "own_stream"]
+    kind: Literal["near_tie", "own_stream", "rounding"]
     source: str | None
     elements: int | None  # that differ, for near ties
 

@@ -23,6 +23,8 @@ ADDED: dict[str, dict[str, object]] = {
     },
     "step": {"note": None},
     "memory": {"host_bytes": None, "at_peak": None},
+    "location": {"suspects": [], "edges": None},
+    "location.parting.difference": {"edges": None},
     "memory.at_peak": _ORIGIN,
     "traffic": {"scope": None, "iteration_bytes": None},
     "check": {

@@ -1,10 +1,11 @@
 """The values differ from the reference's: where they first diverge, why, and the fix."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from pipeline.findings.diagnosis import Diagnosis, subject
 from pipeline.findings.rules.wrong_result.causes import cause_sentences
-from pipeline.results.location import Difference, Divergence, Location, NotFinite
+from pipeline.results.location import Difference, Divergence, Edges, Fault, Location, Margin, NotFinite
 from pipeline.results.records import Record
 from pipeline.wording import counted, first_few
 
@@ -15,11 +16,12 @@ def detect(record: Record) -> Iterator[Diagnosis]:
     reason, location = record["reason"] or "", record["location"]
     source, fix, sentences = line_at_fault(record), None, [f"{reason[:1].lower()}{reason[1:]}"]
     if location:
-        sentences += [_divergence(location["parting"])] if location["parting"] else []
+        sentences += [f"The wrong elements lie {_edges(location['edges'])}."] if location["edges"] else []
+        sentences += [_divergence(location["parting"], location["edges"])] if location["parting"] else []
         for fault in location["faults"]:
             text, code = cause_sentences(fault)
             sentences.append(text)
-            fix = fix or code
+            fix = fix or (code if location["mended"] else None)
         sentences.append(_outcome(location))
     is_other_tree = record["check"] and record["check"]["tolerance"] is None and not (location and location["faults"])
     if is_other_tree and not record["step"]:  # a script's user wrote no reference
@@ -31,17 +33,41 @@ def detect(record: Record) -> Iterator[Diagnosis]:
 def line_at_fault(record: Record) -> str | None:
     if not (location := record["location"]):
         return record["source"]
-    lines = (found["source"] for found in (*location["faults"], location["parting"]) if found)
+    parting = location["parting"]
+    earlier = location["suspects"] if parting and not parting["exact"] else []
+    lines = [*map(_line_to_change, location["faults"]), *earlier, parting and parting["source"]]
     return next(filter(None, lines), record["source"])
 
 
-def _divergence(found: Divergence) -> str:
+def _line_to_change(fault: Fault) -> str | None:
+    """A part that is used as the whole is completed where it is made."""
+    if fault["cause"] != "missing_reduction" or fault["origin_backward"]:
+        return fault["source"]
+    return fault["edits"][0]["source"] if fault["edits"] else fault["origin"] or fault["source"]
+
+
+def _edges(edges: Edges) -> str:
+    def in_words(margin: Margin) -> str:
+        ends = [(end, count) for end, count in (("first", margin["first"]), ("last", margin["last"])) if count]
+        counts = " and ".join(f"{end} {count}" if count > 1 else end for end, count in ends)
+        plural = "s" * (margin["first"] + margin["last"] > 1)
+        return (
+            f"the {counts} row{plural}" if margin["dim"] == 0 else f"the {counts} slice{plural} of axis {margin['dim']}"
+        )
+
+    margins = [in_words(margin) for margin in edges["margins"] if margin["first"] or margin["last"]]
+    if edges["at_corners"]:
+        return "only at shard corners"
+    return f"only in {' or '.join(margins)} of each shard"
+
+
+def _divergence(found: Divergence, told: Edges | None) -> str:
     other = "one device" if found["against"] == "one_device" else "the reference"
     place = f"{'at' if found['exact'] else 'at or before'} {operation_in_words(found)}"
     if found["iterations"]:
         place += f", in iteration {' of '.join(str(number + 1) for number in reversed(found['iterations']))}"
     if found["difference"]:
-        return f"It first diverges from {other} {place}: {_difference(found['difference'], other)}."
+        return f"It first diverges from {other} {place}: {_difference(found['difference'], other, told)}."
     if found["against"] == "reference":
         return f"It first diverges from the reference {place}, whose result the reference has nowhere."
     return f"It first diverges from {other} {place}."
@@ -51,7 +77,7 @@ def operation_in_words(found: Divergence | NotFinite) -> str:
     return f"the `{found['operation']}` of {'the gradient of ' * found['backward']}{found['source'] or 'a library'}"
 
 
-def _difference(difference: Difference, other: str) -> str:
+def _difference(difference: Difference, other: str, told: Edges | None) -> str:
     devices, count = difference["devices"], difference["differing"]
     where = f" on device{'s' * (len(devices) > 1)} {first_few(devices, 8)}" if devices else ""
     factor = f", by a factor of {difference['factor']:.6g}" if difference["factor"] and count > 1 else ""
@@ -59,6 +85,7 @@ def _difference(difference: Difference, other: str) -> str:
     if difference["elements"] == 1:
         return f"it differs{where}, with {values}"
     amount = f"{count:,} of {counted(difference['elements'], 'element')} differ{'s' * (count == 1)}"
+    where += f", {_edges(edges)}" if (edges := difference["edges"]) and edges != told else ""
     return f"{amount}{where}{factor}, and {difference['index']} is {values}"
 
 
@@ -66,6 +93,8 @@ def _outcome(location: Location) -> str:
     faults = location["faults"]
     if location["untold"]:
         return f"Which line is at fault cannot be told, because {location['untold']}."
+    if location["suspects"]:
+        return f"No one line is sure; look at {_ranges(location['suspects'])}."
     if not faults:
         return "The values do not show why."
     if faults[0]["cause"] in ("same_key", "different_keys"):
@@ -73,6 +102,14 @@ def _outcome(location: Location) -> str:
         return f"Given the same numbers, all else agrees.{then}" if location["mended"] else ""
     if location["mended"]:
         return f"Tried with {'these changes' if faults[1:] else 'that change'}, the result was right."
-    if faults[0]["cause"] in ("repeated_index", "compiler"):
+    if faults[0]["cause"] in ("repeated_index", "compiler", "partitioning_rule", "misplaced"):
         return ""
-    return "That was not seen to make the whole result right, so there may be more."
+    return "That change was not seen to make the whole result right, so check it again."
+
+
+def _ranges(sources: list[str]) -> str:
+    by_file = defaultdict(list)
+    for file, _, line in (source.rpartition(":") for source in sources):
+        by_file[file].append(int(line))
+    ends = {file: dict.fromkeys(map(str, (min(lines), max(lines)))) for file, lines in by_file.items()}
+    return first_few([f"{file}:{'-'.join(lines)}" for file, lines in ends.items()], 3)

@@ -68,7 +68,12 @@ def _in_the_text(fault: Fault) -> tuple[str, str, str | None]:
             )
         case "missing_reduction":
             cause = f"{line} uses {value} as if it were global, but it is only each device's own {part} along {axes}."
+            if origin == fault["source"]:
+                cause = f"{line} takes a {part} over only each device's shard along {axes}, and uses it as global."
             return cause, "Complete it first, with {}.", instead
+        case "false_replica" if not instead:
+            cause = f"The {specs} leave out {axes}, which says that the result is replicated, but {value} is not."
+            return cause, f"Reduce it over {axes}, or name that axis there.", None
         case "false_replica":
             return (
                 f"The {specs} leave out {axes}, which says that the result is replicated, but {value} is only each "
@@ -103,6 +108,27 @@ def _in_the_text(fault: Fault) -> tuple[str, str, str | None]:
         case "wrong_direction":
             cause = f"The ppermute at {fault['source']} sends the wrong way along {axes}."
             return cause, "Its pairs are (source, destination); swap them.", None
+        case "wrong_pairs" if instead:
+            return f"The ppermute at {fault['source']} does not send to the neighbours meant.", "Give it {}.", instead
+        case "wrong_pairs":
+            return f"A ppermute at {fault['source']} moves what is in its place already.", "Remove it.", None
+        case "wrong_offset" if instead:
+            what = "takes a slice" if name == "slice" else "has an index"
+            return f"{line} {what} that is off by {instead[1:]}.", f"Move it by {instead}.", None
+        case "wrong_offset":
+            cause = f"{line} has an offset that is not where this device's shard starts along {axes}."
+            return cause, "That is {}.", f"jax.lax.axis_index({axes}) * shard_length"
+        case "wrong_order":
+            return f"{line} joins its parts in the wrong order.", f"Swap parts {instead}.", None
+        case "misplaced":
+            cause = f"The wrong elements were only moved. They all come through the `{name}` of {line} by a way"
+            return f"{cause} that no right one takes.", "A halo must hold what the neighbours have there.", None
+        case "partitioning_rule":
+            cause = (
+                f"{line} calls a function with a `custom_partitioning` rule of its own, and what that rule computes "
+                "from the shards is not what the function gives for the whole arrays."
+            )
+            return cause, "Correct the `partition` that `def_partition` was given.", None
         case "wrong_spec":
             cause = f"An entry in the {specs} does not say how its array is sharded."
             return cause, f"For array {fault['position']}, counting from 0, give {{}}.", instead
