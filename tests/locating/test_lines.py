@@ -1,5 +1,7 @@
 """A wrong result is charged to its line and its cause, and the printed remedy makes it right."""
 
+import textwrap
+
 import jax
 import pytest
 
@@ -108,3 +110,66 @@ def test_it_keeps_within_the_memory_that_it_has(tmp_path, monkeypatch):
     record = measured(BUGS["pmap_forgets_the_mean"].text, tmp_path, "pmap")
     assert record["status"] == "wrong"
     assert "memory" in record["location"]["untold"]
+
+
+def test_an_edit_that_holds_only_on_the_given_inputs_is_not_offered(tmp_path):
+    # The shards are equal, so without the psum each has the maximum, by chance.
+    body = """
+        make_inputs = lambda size: (np.tile(np.random.default_rng(0).random((16, 8), np.float32), (4, 1)), np.ones(8))
+        fn = lambda x, w: x.max(0)
+        per_shard = lambda x, w: lax.psum(x.max(0), "x")
+    """
+    text = HEADER + textwrap.dedent(body)
+    record = measured(text, tmp_path, "shard_map")
+    assert [(fault["cause"], fault["instead"]) for fault in record["location"]["faults"]] == [
+        ("wrong_reduction", "pmax")
+    ]
+    assert measured(remedied(text, record), tmp_path / "after", "shard_map")["status"] == "ok"
+
+
+def test_where_no_line_is_sure_the_range_is_given(tmp_path):
+    body = """
+        OUT_SPECS = P("x")
+        fn = lambda x, w: x @ x.T @ x
+
+        def per_shard(x, w):
+            everything = jnp.concatenate([x] * lax.axis_size("x"))  # first
+            scores = x @ everything.T  # last
+            return scores @ everything
+    """
+    text = HEADER + textwrap.dedent(body)
+    location = measured(text, tmp_path, "shard_map")["location"]
+    lines = [text.splitlines()[int(source[5:]) - 1].partition("# ")[2] for source in location["suspects"]]
+    assert (lines, location["mended"]) == (["first", "last"], False)
+
+
+def test_a_partitioning_rule_of_ones_own_is_no_fault_of_the_compiler(tmp_path):
+    body = """
+        from jax.experimental.custom_partitioning import custom_partitioning
+
+        difference = lambda u: jnp.roll(u, 1, 0) - u
+        partitioned = custom_partitioning(difference)
+        partitioned.def_partition(
+            partition=lambda mesh, given, _: (mesh, difference, given[0].sharding, (given[0].sharding,)),
+            sharding_rule="i j -> i j",
+        )
+        fn = lambda x, w: partitioned(x)  # fault
+    """
+    record = measured(HEADER + textwrap.dedent(body), tmp_path)
+    assert [fault["cause"] for fault in record["location"]["faults"]] == ["partitioning_rule"]
+    assert finding(record)["source_text"].endswith("# fault")
+
+
+@pytest.mark.parametrize(
+    ("broken", "has_line"), [("fixes.CandidateFixes._proposed", True), ("localizer.gathered", False)]
+)
+def test_an_error_while_locating_costs_no_verdict_and_prints_nothing(broken, has_line, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(f"pipeline.localize.{broken}", lambda *_: 1 / 0)
+    record = measured(BUGS["pmap_forgets_the_mean"].text, tmp_path, "pmap")
+    assert (record["status"], bool(record["location"]["parting"]), capsys.readouterr().err) == ("wrong", has_line, "")
+
+
+def test_slow_locating_tells_its_progress(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("pipeline.localize.limits._QUIET_S", 0)
+    measured(BUGS["pmap_forgets_the_mean"].text, tmp_path, "pmap")
+    assert "trying fixes" in capsys.readouterr().err

@@ -143,3 +143,34 @@ def test_own_keys_for_a_replicated_result_are_wrong(tmp_path):
     """
     record = measured(program(body), tmp_path)
     assert (record["status"], record["location"]["faults"][0]["cause"]) == ("wrong", "different_keys")
+
+
+def test_a_key_that_is_folded_and_then_split_is_the_devices_own(tmp_path):
+    body = """
+        def noisy(x):
+            mine = jax.random.fold_in(jax.random.key(0), lax.axis_index("x"))
+            return x + jax.random.uniform(jax.random.split(mine)[0], x.shape)
+
+        fn = lambda x, w: jax.shard_map(noisy, in_specs=P("x"), out_specs=P("x"))(x)
+    """
+    record = measured(program(body), tmp_path)
+    assert (record["status"], record["excuse"]["kind"]) == ("unchecked", "own_stream")
+
+
+@pytest.mark.parametrize(
+    "choose", ["jnp.sign(gaps)", "gaps > 0", "jnp.round(gaps + 0.5).astype(jnp.int8)", "jnp.floor(gaps)"]
+)
+def test_a_sign_or_an_integer_may_round_the_other_way_and_excuses_no_other_element(choose, tmp_path):
+    text = program(TIED) + textwrap.dedent(f"""
+        def choose(scores):
+            gaps = jnp.hstack([scores[:, 1:4] - scores[:, 5:], scores[:, :1]])
+            return {choose}
+    """)
+    assert measured(text, tmp_path)["status"] in ("ok", "unchecked")
+    assert measured(text, tmp_path, "biased")["status"] == "wrong"
+
+
+@pytest.mark.parametrize(("mean", "status"), [("x.mean()", "ok"), ("x.mean() * jnp.nan", "unchecked")])
+def test_beside_an_expected_nan_the_finite_rest_decides(mean, status, tmp_path):
+    body = f"fn = lambda x, w: ({mean}, jnp.float32(jnp.nan))\nEXPECTED = ['not_finite']"
+    assert measured(program(body), tmp_path)["status"] == status

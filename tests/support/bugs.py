@@ -201,8 +201,8 @@ BUGS = {
 
         @jax.jit
         def norm(x):
-            square = jnp.mean(x * x, axis=-1, keepdims=True)
-            return x * lax.rsqrt(square + 1e-6)  # fault
+            square = jnp.mean(x * x, axis=-1, keepdims=True)  # fault
+            return x * lax.rsqrt(square + 1e-6)
 
         def fn(x, w):
             return jax.shard_map(norm, in_specs=IN_SPECS[0], out_specs=IN_SPECS[0])(x) @ w
@@ -242,9 +242,9 @@ BUGS = {
         """
         def local(x):
             def goes_on(x):
-                worst = jnp.max(jnp.abs(x))
+                worst = jnp.max(jnp.abs(x))  # fault
                 return worst > 0.01
-            return lax.while_loop(goes_on, lambda x: 0.9 * x, x)  # fault
+            return lax.while_loop(goes_on, lambda x: 0.9 * x, x)
 
         def fn(x, w):
             return jax.shard_map(local, in_specs=P("x"), out_specs=P("x"), check_vma=False)(x)
@@ -256,8 +256,8 @@ BUGS = {
         """
         def local(x, w):
             def clipped():
-                squares = jnp.sum(x**2)
-                return x / jnp.sqrt(squares)  # fault
+                squares = jnp.sum(x**2)  # fault
+                return x / jnp.sqrt(squares)
             return lax.cond(w[0, 0] < 100, clipped, lambda: x)
 
         def fn(x, w):
@@ -290,15 +290,64 @@ BUGS = {
         """,
     ),
     "variance_of_each_block": Bug(
-        "along_split_axis",
+        "missing_reduction",
         """
         def fn(x, w):
-            return jnp.var(x, 0)
+            return x.var(0)
 
         def per_shard(x, w):
             spread = jnp.var(x, 0)  # fault
             return lax.pmean(spread, "x")
         """,
+        by_hand=("jnp.var(x, 0)", 'jnp.mean((x - lax.pmean(x.mean(0), "x")) ** 2, 0)'),
+    ),
+    "norm_of_each_block": Bug(
+        "missing_reduction",
+        """
+        def length(x):
+            return jnp.linalg.norm(x)  # fault
+
+        def fn(x, w):
+            return jax.shard_map(lambda x: x * length(x) / length(x @ w), in_specs=P("x"), out_specs=P("x"))(x)
+        """,
+        strategy="jit",
+    ),
+    "gram_matrix_of_each_block": Bug(
+        "missing_reduction",
+        """
+        def local(x):
+            for _ in range(3):
+                gram = x.T @ x  # fault
+                x = x + x @ (-gram / 200 + gram @ gram / 1e5)
+            return x
+
+        def fn(x, w):
+            return jax.shard_map(local, in_specs=P("x"), out_specs=P("x"))(x)
+        """,
+        strategy="jit",
+    ),
+    "loss_summed_in_a_training_step": Bug(
+        "wrong_reduction",
+        """
+        def loss(w, x):
+            return lax.psum(jnp.mean(jnp.tanh(x @ w)), "x")  # fault
+
+        def fn(x, w):
+            return jax.value_and_grad(jax.shard_map(loss, in_specs=(P(), P("x")), out_specs=P()))(w, x)
+        """,
+        strategy="jit",
+    ),
+    "offset_of_the_next_shard": Bug(
+        "wrong_offset",
+        """
+        def fn(x, w):
+            return jnp.cos(jnp.arange(len(x))) @ x
+
+        def per_shard(x, w):
+            start = (lax.axis_index("x") + 1) * len(x)  # fault
+            return lax.psum(jnp.cos(start + jnp.arange(len(x))) @ x, "x")
+        """,
+        by_hand=('(lax.axis_index("x") + 1)', 'lax.axis_index("x")'),
     ),
     "sum_of_means_scattered": Bug(
         "wrong_scale",
@@ -352,8 +401,8 @@ BUGS = {
         IN_SPECS = (P(None, "x"), P("x"))
 
         def layer(x, w):
-            hidden = jnp.where(x > 0, x, 0) @ w
-            return jnp.where(hidden > 0, hidden, 0)  # fault
+            hidden = jnp.where(x > 0, x, 0) @ w  # fault
+            return jnp.where(hidden > 0, hidden, 0)
 
         def fn(x, w):
             x, w = x.astype(jnp.bfloat16), w.astype(jnp.bfloat16)

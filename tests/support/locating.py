@@ -26,7 +26,7 @@ def remedied(text, record, by_hand=None):
     if by_hand:
         old, new = by_hand
         assert old in text
-        return text.replace(old, new.replace("{}", finding(record)["remedy"]))
+        return text.replace(old, new.replace("{}", finding(record)["remedy"] or ""))
     edits = [edit for fault in record["location"]["faults"] for edit in fault["edits"]]
     assert edits
     lines = text.splitlines(keepends=True)

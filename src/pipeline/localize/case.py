@@ -59,7 +59,7 @@ class Case:
     sharded: Callable[[], Body]
     single: Callable[[], Body | None]  # the same function on a mesh of one device
     references: Sequence[Callable[[], Body | None]]
-    variations: Sequence[Callable[[list[Array]], list[Array]]]  # of the inputs
+    variations: Callable[[], Sequence[Callable[[list[Array]], list[Array]]]]  # of the inputs
     is_own_reference: bool  # the program as written, so nothing says what a fix should give
     most_iterations: int | None = None
 

@@ -92,8 +92,8 @@ class FaultFinder:
         return found | {"suspects": lines if lines[1:] else []}
 
     def _misplacing(self, state: _State) -> tuple[list[Step], Divergence | None]:
-        """The steps that moved the wrong elements, if the runs diverge where elements are only moved."""
-        if not any(one.step.name in MOVES or one.unsound != one.step.bit for one in state.departures[:1]):
+        """The steps that moved the wrong elements, and where those were first used."""
+        if not any(step.name in MOVES and step.place.axes and not form for step, form in state.walk.forms.items()):
             return [], None
         routes = Routes()
         with contextlib.suppress(Exception):  # the divergence stands without it
@@ -181,9 +181,9 @@ class FaultFinder:
         """On the varied inputs and through every iteration too. On the given ones a wrong fix can pass by chance."""
         case = self._case
         right = self._right_reference or (case.single() if self._has_one_device else None)
-        if right is None and case.variations:
+        if right is None and case.variations():
             raise CannotLocalizeError("nothing can be traced that says what is right on other inputs")
-        for number, vary in enumerate(case.variations):
+        for number, vary in enumerate(case.variations()):
             if right and number not in self._varied:
                 self._varied[number] = replace(case, inputs=vary(list(case.inputs))).answered_by(right)
             if self._wrong_with(fixes, self._varied[number]):
@@ -232,7 +232,8 @@ class FaultFinder:
                 tried.append((fix, wrong))
         for fix, wrong in sorted(tried, key=lambda one: len(one[1]))[:_MOST_FAULTS]:
             further = _State((*state.fixes, fix), self._compare((*state.fixes, fix)), wrong)
-            if len(wrong) < len(state.wrong) or all(one.step is not fix.step for one in further.departures):
+            is_gone = not misplacing and all(one.step is not fix.step for one in further.departures)
+            if len(wrong) < len(state.wrong) or is_gone:
                 self._found += [fix] * (not state.fixes and (fix.evident or len(wrong) < len(state.wrong)))
                 return further
         return None

@@ -77,8 +77,10 @@ class CandidateFixes:
             yield from self._at([*self._misplacing, *indices])
         else:
             yield from self._in_arithmetic()
-        for departure in self._departures:  # which costs most
-            yield from self._gathered(departure.step)
+        texts = {step.place.stack for step in self._misplacing}
+        for departure in self._departures:  # last, since a gather costs most
+            if not texts or departure.step.place.stack in texts:
+                yield from self._gathered(departure.step)
 
     def _in_arithmetic(self) -> Iterator[CandidateFix]:
         for group in self._groups(step for step in self._steps if step in self._walk.repeats):

@@ -188,7 +188,7 @@ def _factor(shards: Shards, pieces: Shards, allowed: float) -> float | None:
     if pieces[0].dtype == bool or not pieces[0].size:
         return None
     at = np.unravel_index(np.argmax(np.abs(pieces[0])), pieces[0].shape)
-    factor = float(np.real(np.complex128(shards[0][at]) / np.complex128(pieces[0][at])))
+    factor = (complex(shards[0][at]) / complex(pieces[0][at])).real if pieces[0][at] else 0.0
     if not np.isfinite(factor) or factor == 0:
         return None
     scaled = [np.asarray(piece * factor) for piece in pieces]

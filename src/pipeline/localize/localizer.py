@@ -157,7 +157,7 @@ class _Localizer:
             allowed = comparison.rule.allowance(whole, noise, noise.elements if noise else None, scale)
             is_misshapen = (tuple(output.shape), output.dtype) != (tuple(expected.shape), expected.dtype)
             results.append(CheckedOutput(output.path, blocks, is_misshapen, whole, np.asarray(allowed)))
-        devices = self._program.mesh.size
+        devices, basis = self._program.mesh.size, self._problem.reference.basis
         return Case(
             devices=devices,
             inputs=inputs,
@@ -169,8 +169,8 @@ class _Localizer:
                 lambda: self._flattened(comparison.candidate.on_one_device, in_float32=bool(comparison.upcast))
             ),
             references=self._references(in_float32=bool(comparison.upcast)),
-            is_own_reference=self._problem.reference.basis.compared == "as_written",
-            variations=[variation.on_host for variation in getattr(self._problem, "variations", ())],
+            is_own_reference=basis.compared == "as_written" and basis.doubt is not None,
+            variations=cache(lambda: [variation.on_host for variation in self._problem.variations]),
         )
 
     def _references(self, *, in_float32: bool) -> list[Callable[[], Body | None]]:

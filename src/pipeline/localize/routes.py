@@ -92,7 +92,7 @@ class Routes:
         return self._numbers[before, leg]
 
     def _judged(self, event: Event, wholes: Sequence[Array]) -> tuple[Shards, Divergence | None]:
-        """Against the counterpart that fits best. Among many, most elements must agree."""
+        """Against the counterpart that fits best. If most elements differ, it is another value, not one with a bad halo."""
         shards, mesh = event.result.shards, event.step.place.mesh
         varying = tuple(axis for axis in event.step.place.axes if mesh.varies(shards, axis))
         allowed, fits = 16 * epsilon(shards[0].dtype) * largest(shards), []
@@ -103,7 +103,7 @@ class Routes:
         if not fits:
             return [], None
         wrong, held, whole = min(fits, key=lambda fit: np.mean(fit[0]))
-        if len(wholes) > 1 and np.mean(wrong) > 0.5:
+        if np.mean(wrong) >= 0.5:
             return [], None
         difference = compared(held, whole, allowed)
         return wrong, difference and divergence_at(event) | {"difference": difference}

@@ -17,8 +17,9 @@ from pipeline.localize.simulator import Event, Rewrite
 from pipeline.localize.steps import Body, Step
 from pipeline.numerics import tolerance
 from pipeline.program import regroup
-from pipeline.program.dtypes import epsilon
+from pipeline.program.dtypes import TF32, epsilon
 from pipeline.program.program import type_of
+from pipeline.program.upcast import has_tf32
 from pipeline.runtime.outputs import Array
 
 _RANKINGS = {"argmax", "argmin", "top_k", "sort"}
@@ -31,7 +32,6 @@ _REGROUPED |= {"reduce_window_sum", "reduce_scatter", "reduce_prod"}
 _RELABELS = {"convert_element_type", "reshape", "squeeze", "leave", "broadcast_in_dim"}
 _RUNS = 24
 _FIRST_RUNS = 4  # after which most of what near ties can move has moved
-_TF32_EPS = 2.0**-10
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def near_ties(case: Case) -> Ties | None:
     choices: dict[Step, _Choice] = {}
     picks: dict[int, tuple[Step, Array]] = {}  # the indices that a choice gave, by the history of what relabels them
     regrouped = sum(step.bit for step in steps if step.name in _REGROUPED)
-    coarse = {_TF32_EPS: sum(step.bit for step in steps if _is_in_tf32(step))}
+    coarse = {epsilon(TF32): sum(step.bit for step in steps if _is_in_tf32(step))}
 
     def watch(event: Event) -> None:
         step, shard = event.step, event.result.shards[0]
@@ -117,7 +117,7 @@ def _is_binary(step: Step) -> bool:
 
 
 def _is_in_tf32(step: Step) -> bool:
-    return step.name in regroup.PRODUCTS and step.params["precision"] != regroup.EXACT and regroup.has_tf32()
+    return step.name in regroup.PRODUCTS and step.params["precision"] != regroup.EXACT and has_tf32()
 
 
 def _is_near_threshold(choice: _Choice, event: Event) -> bool:

@@ -70,6 +70,7 @@ def _in_the_text(fault: Fault) -> tuple[str, str, str | None]:
             cause = f"{line} uses {value} as if it were global, but it is only each device's own {part} along {axes}."
             if origin == fault["source"]:
                 cause = f"{line} takes a {part} over only each device's shard along {axes}, and uses it as global."
+                return cause, f"Write that {part} out, and complete it with {{}}.", instead
             return cause, "Complete it first, with {}.", instead
         case "false_replica" if not instead:
             cause = f"The {specs} leave out {axes}, which says that the result is replicated, but {value} is not."
