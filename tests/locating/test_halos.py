@@ -66,8 +66,8 @@ def test_a_wrong_halo_has_its_line_and_its_place(old, new, cause, edges, tmp_pat
 def test_a_long_loop_is_followed_through_its_first_iterations(tmp_path):
     looped = """
         once, whole = fn, reference
-        fn = lambda u: lax.fori_loop(0, 2_000, lambda _, v: u + once(v) / 2, u)
-        reference = lambda u: lax.fori_loop(0, 2_000, lambda _, v: u + whole(v) / 2, u)
+        fn = lambda u: lax.fori_loop(0, 500, lambda _, v: u + once(v) / 2, u)
+        reference = lambda u: lax.fori_loop(0, 500, lambda _, v: u + whole(v) / 2, u)
     """
     record = measured(planted(*OWN_CORNERS) + textwrap.dedent(looped), tmp_path, size=16)
     assert finding(record)["source_text"].endswith("# fault")

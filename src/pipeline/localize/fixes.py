@@ -99,8 +99,8 @@ class CandidateFixes:
 
     def _at(self, steps: list[Step]) -> Iterator[CandidateFix]:
         """Each with another collective, axis, spec, offset or order. Those that JAX derived come last."""
-        proposals = (self._other_reduction, self._other_pairs, self._other_axes, self._other_offset)
-        proposals += (self._other_slice, self._other_order, self._other_spec)
+        proposals = [self._other_reduction, self._other_pairs, self._other_axes, self._other_offset]
+        proposals += [self._other_slice, self._other_order, self._other_spec]
         texts = {step.place.stack[:1] for step in steps}
         groups = self._groups(step for step in self._walk.operands if step.place.stack[:1] in texts)
         order = {step: (step.place.backward, number) for number, step in enumerate(steps)}

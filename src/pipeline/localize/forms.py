@@ -143,7 +143,7 @@ def _edges(wrong: Array, shard: tuple[int, ...]) -> Edges | None:
         return Margin(dim=dims[number], first=int(first.max(initial=0)), last=int(last.max(initial=0)))
 
     def is_narrow(found: Margin) -> bool:
-        return found["first"] + found["last"] <= max(2, shard[found["dim"]] / 2)
+        return max(found["first"], found["last"]) <= max(1, shard[found["dim"]] // 4)
 
     numbers, everything = range(len(dims)), np.ones(len(places[0]), bool)
     if margins := [found for number in numbers if is_narrow(found := margin(number, everything))]:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from itertools import repeat
 from typing import Any
 
 import jax
@@ -47,12 +48,12 @@ _IN_NUMPY: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("decide", "psum_gradient"), lambda value: value),
     "select_n": lambda which, *cases: np.choose(which.astype(np.intp), cases),
 }
-_IN_NUMPY_WITH_PARAMS: dict[str, Callable[..., Any]] = {
-    "slice": lambda p, x: x[tuple(map(slice, p["start_indices"], p["limit_indices"], p["strides"] or [1] * x.ndim))],
-    "concatenate": lambda p, *parts: np.concatenate(parts, p["dimension"]),
-    "reshape": lambda p, x: x.transpose(p["dimensions"] or range(x.ndim)).reshape(p["new_sizes"]),
-    "squeeze": lambda p, x: x.squeeze(p["dimensions"]),
-    "transpose": lambda p, x: x.transpose(p["permutation"]),
+_IN_NUMPY_WITH_PARAMS: dict[str, Callable[[dict[str, Any], list[Array]], Array]] = {
+    "slice": lambda p, x: x[0][tuple(map(slice, p["start_indices"], p["limit_indices"], p["strides"] or repeat(1)))],
+    "concatenate": lambda p, x: np.concatenate(x, p["dimension"]),
+    "reshape": lambda p, x: x[0].transpose(p["dimensions"] or range(x[0].ndim)).reshape(p["new_sizes"]),
+    "squeeze": lambda p, x: x[0].squeeze(p["dimensions"]),
+    "transpose": lambda p, x: x[0].transpose(p["permutation"]),
 }
 
 # The parameter that holds the dimensions along which an operation works.
@@ -118,7 +119,7 @@ def dims_worked_along(step: Step) -> list[int]:
     name, params = step.name, step.params
     if name in _WORKS_ALONG:
         dims = params.get(_WORKS_ALONG[name], -1)
-        return np.ravel(dims).astype(int).tolist()
+        return list(map(int, np.ravel(dims)))
     if name == "fft":
         return list(range(-len(params["fft_lengths"]), 0))
     if name == "conv_general_dilated":
@@ -184,7 +185,7 @@ def _chosen_computation(name: str, params: dict[str, Any], eqn: core.JaxprEqn | 
         if name in _IN_NUMPY and not params.get("out_dtype") and (name != "div" or dtype.kind == "f"):
             return lambda *operands: [np.asarray(_IN_NUMPY[name](*operands), dtype)]
         if name in _IN_NUMPY_WITH_PARAMS:
-            return lambda *operands: [np.asarray(_IN_NUMPY_WITH_PARAMS[name](params, *operands))]
+            return lambda *operands: [np.asarray(_IN_NUMPY_WITH_PARAMS[name](params, list(operands)))]
         if name == "broadcast_in_dim" and list(kept := params["broadcast_dimensions"]) == sorted(kept):
             new = [dim for dim in range(len(params["shape"])) if dim not in kept]
             return lambda operand: [np.broadcast_to(np.expand_dims(operand, new), params["shape"])]

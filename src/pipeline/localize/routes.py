@@ -92,7 +92,7 @@ class Routes:
         return self._numbers[before, leg]
 
     def _judged(self, event: Event, wholes: Sequence[Array]) -> tuple[Shards, Divergence | None]:
-        """Against the counterpart that fits best. If most elements differ, it is another value, not one with a bad halo."""
+        """Against the counterpart that fits best. If half the elements differ, it is another value altogether."""
         shards, mesh = event.result.shards, event.step.place.mesh
         varying = tuple(axis for axis in event.step.place.axes if mesh.varies(shards, axis))
         allowed, fits = 16 * epsilon(shards[0].dtype) * largest(shards), []
