@@ -58,6 +58,14 @@ def test_four_plans_find_the_largest_size(law):
     assert bracket.answer["memory"]["per_device_bytes"] <= LIMIT < beyond["memory"]["per_device_bytes"], bracket.values
 
 
+def test_a_size_that_exhausts_the_host_is_not_tried_again_nearby():
+    def record_at(size):
+        return make_record(size=size, status="failed", reason="MemoryError") if size > 10**6 else model(size, 2**20)
+
+    bracket = sought("size", 64, record_at)
+    assert (len(bracket.refused) <= 2, bracket.answer["size"] > 10**5) == (True, True), bracket.values
+
+
 def test_the_search_ends_where_nothing_fits_grows_or_compiles():
     assert sought("size", 64, lambda n: model(n, GIB, weights=2**41)).values == [64]
     assert len(sought("size", 64, lambda n: planned(n, 8, 0, (8, 8))).values) == 4

@@ -2,6 +2,7 @@
 
 import bisect
 import math
+import re
 from collections.abc import Callable
 from fractions import Fraction
 
@@ -9,6 +10,7 @@ from pipeline.analysis.seeking.brackets import Bracket, dimensions, need, same_a
 from pipeline.results.records import Record, fits
 
 MOST_PLANS = 4
+_EXHAUSTED = re.compile(r"memory|allocat|exhaust|overflow|too large", re.I)
 _LARGEST = 2**48
 _SAFE_GROWTH = 32  # a size that is this many times too large still compiles
 _FURTHEST = 2**16  # times the largest size planned, if the memory hardly grows
@@ -22,9 +24,10 @@ def next_size(bracket: Bracket, is_allowed: Callable[[int], bool]) -> int | None
         return None
     if not bracket.planned:
         guesses = 16 * bracket.values[0], bracket.tried[0]["devices"], 1
-        return next((size for size in guesses if size not in bracket.values and is_allowed(size)), None)
+        high = min(_too_large(bracket), default=_LARGEST)
+        return next((size for size in guesses if size < high and size not in bracket.values and is_allowed(size)), None)
     low, step = bracket.value(bracket.answer) if bracket.answer else 0, _step_taken(bracket)
-    too_large = [size for size in bracket.refused if size > max(bracket.planned) and _is_round(size, bracket)]
+    too_large = _too_large(bracket)
     high = min([size for size in (*bracket.planned, *too_large) if size > low], default=_LARGEST)
     wanted = _second(bracket) if len(bracket.planned) == 1 else size_at(bracket, _aim(bracket))
     if wanted >= high and high in too_large:
@@ -117,11 +120,18 @@ def _aim(bracket: Bracket) -> float:
 def _step_taken(bracket: Bracket) -> int:
     """A program may divide the size further, as into micro-batches, and refuse what is left over."""
     step = even_step(bracket)
-    if uneven := [size for size in bracket.refused if not _is_round(size, bracket)]:
+    if uneven := [size for size in bracket.refused if not _is_round(size, bracket) and size not in _too_large(bracket)]:
         step = math.lcm(step, math.gcd(*bracket.planned))
     while any(size % step == 0 for size in uneven):
         step *= 2
     return step
+
+
+def _too_large(bracket: Bracket) -> list[int]:
+    """The refused sizes beyond which nothing is tried, as when a script makes its batch on the host."""
+    exhausting = {bracket.value(each) for each in bracket.tried if _EXHAUSTED.search(each["reason"] or "")}
+    beyond = (size for size in bracket.refused if size > max(bracket.planned, default=0))
+    return [size for size in beyond if size in exhausting or _is_round(size, bracket)]
 
 
 def _is_round(size: int, bracket: Bracket) -> bool:

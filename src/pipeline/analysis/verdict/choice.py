@@ -31,7 +31,7 @@ def choice_sentences(points: Sequence[Record], results: Results) -> list[str]:
     figures = f"{format_bytes(needed_bytes(best) or 0)} per device"
     if best["predicted"]:
         figures = f"{'at least ' * is_bound(best)}{format_seconds(predicted_of(best)['time_s'])} a call, {figures}"
-    which = _ranking(best, others) if others else f"On {counted(best['devices'], 'device')}, the answer"
+    which = _ranking(best, others) if others else f"On {counted(best['devices'], 'device')}, the setting that fits"
     return [
         f"{which} is {named or best['strategy']} ({figures}).{_doubt(best, others)}",
         COMMAND_LEAD + _command(best, results),
