@@ -60,7 +60,11 @@ def test_four_plans_find_the_largest_size(law):
 
 def test_a_size_that_exhausts_the_host_is_not_tried_again_nearby():
     def record_at(size):
-        return make_record(size=size, status="failed", reason="MemoryError") if size > 10**6 else model(size, 2**20)
+        return (
+            make_record(size=size, devices=64, status="failed", reason="MemoryError")
+            if size > 10**6
+            else model(size, 2**20)
+        )
 
     bracket = sought("size", 64, record_at)
     assert (len(bracket.refused) <= 2, bracket.answer["size"] > 10**5) == (True, True), bracket.values
