@@ -8,6 +8,7 @@ import pytest
 
 from pipeline.cli.arguments import parse_arguments
 from pipeline.config.compose import compose
+from pipeline.failures import first_line
 from pipeline.launch.batches import batches_of
 from pipeline.launch.sbatch import as_on_the_nodes, submitit_parameters
 from pipeline.privacy import Secrets, public_sweep
@@ -189,3 +190,10 @@ def test_a_folder_of_format_1_is_tightened_and_publishes_no_secret(tmp_path):
     after = json.loads((folder / "results.json").read_text())["points"]
     assert [point["status"] for point in after] == [point["status"] for point in before]
     assert (folder / after[0]["trace"]).exists()
+
+
+def test_a_secret_that_a_long_message_cuts_short_is_hidden():
+    secret = "Zq7" + "0123456789" * 4
+    line = first_line(ValueError(f"{'x' * 270} refused {secret}"))
+    assert secret[:20] in line
+    assert Secrets({"WANDB_API_KEY": secret}).scrubbed(line).endswith("refused ***...")

@@ -50,6 +50,7 @@ _SETS_VARIABLES = re.compile(r"\A([+~]*cluster\.env\b[^=]*=).*", re.I | re.S)
 _PUBLIC = "XLA_FLAGS"  # every record has it, since it shapes the measurement
 _SHORTEST_QUOTED = 4  # a shorter value would be found in any text
 _SHORTEST_INHERITED = 8
+_SHORTEST_START = 6
 _SHORTEST_INSIDE_A_WORD = 12
 
 
@@ -85,6 +86,7 @@ class Secrets:
             for each in sorted(spellings, key=len, reverse=True)
         ]
         self._quoted = re.compile("|".join(patterns) or "(?!)")
+        self._starts = {each[:length] for each in spellings for length in range(_SHORTEST_START, len(each))}
 
     def among(self, settings: object) -> list[str]:
         """Those that stand in the settings, under whatever name."""
@@ -93,7 +95,13 @@ class Secrets:
 
     def scrubbed(self, text: str) -> str:
         """For a program's words, in which a name such as `key` says nothing."""
-        return without_passwords(self._quoted.sub(HIDDEN, text))
+        *cut_short, rest = self._quoted.sub(HIDDEN, text).split("...")
+        return without_passwords("...".join([*map(self._without_start, cut_short), rest]))
+
+    def _without_start(self, text: str) -> str:
+        """A long message is cut where it is caught, which may be in the middle of a secret."""
+        start = max(filter(text.endswith, self._starts), key=len, default="")
+        return text.removesuffix(start) + HIDDEN if start else text
 
     def scrubbed_record(self, record: Record) -> Record:
         record = record.copy()
