@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import islice
@@ -9,11 +10,12 @@ from itertools import islice
 from pipeline.numerics.baselines import on_another_mesh
 from pipeline.numerics.comparison import Comparison
 from pipeline.numerics.problem import Candidate
-from pipeline.program.device_counts import DeviceCounts
+from pipeline.program.device_counts import DeviceCounts, told_of_one_device
 from pipeline.program.program import Program
 from pipeline.program.remesh import maps_over_devices
 
 _MOST_TRIALS = 4  # each is a compile
+_NEARLY = 0.1  # of the error; a trial that leaves more is not worth all the probes of the noise
 _ADVICE = "jax.lax.axis_size gives a length that follows the mesh"
 
 Compare = Callable[[Candidate], Comparison | None]
@@ -25,19 +27,23 @@ def accounted_for(wrong: Comparison, compare: Compare) -> Comparison:
     if wrong.judgement.replicas_differ or not candidate.is_compared_with_itself:
         return wrong
     counts = _device_counts(wrong) if ranks.leads else None
-    trials = islice(_trials(counts), _MOST_TRIALS) if counts and wrong.judgement.leaves else iter(())
+    trials = islice(_trials(wrong, counts), _MOST_TRIALS) if counts and wrong.judgement.leaves else iter(())
     while ranks.broadcast((trial := next(trials, None)) is not None):
         program, suspicion = trial or (None, None)
-        suspicion, again = ranks.broadcast(suspicion), compare(against(program, candidate))
+        suspicion, again = ranks.broadcast(suspicion), compare(against(program, candidate, regroups=False))
+        if again and again.judgement.status == "wrong":
+            if (again.judgement.error or math.inf) > _NEARLY * (wrong.judgement.error or 0):
+                continue
+            again = compare(against(program, candidate))
         if again and again.judgement.status != "wrong":
             return replace(wrong, suspicion=suspicion) if suspicion else again
     return replace(wrong, suspicion=ranks.broadcast(_suspicion(wrong, counts) if problem.ranks.leads else None))
 
 
-def against(program: Program | None, candidate: Candidate) -> Candidate:
+def against(program: Program | None, candidate: Candidate, *, regroups: bool = True) -> Candidate:
     """With `program`, which only rank 0 needs, as the reference: the same code, traced for one device."""
     baseline = functools.partial(on_another_mesh, program, candidate.executable)
-    return replace(candidate, problem=candidate.problem.with_baseline(baseline), resized=None)
+    return replace(candidate, problem=candidate.problem.with_baseline(baseline, regroups=regroups), resized=None)
 
 
 def _device_counts(wrong: Comparison) -> DeviceCounts | None:
@@ -50,8 +56,10 @@ def _device_counts(wrong: Comparison) -> DeviceCounts | None:
     return None
 
 
-def _trials(counts: DeviceCounts) -> Iterator[tuple[Program, str | None]]:
+def _trials(wrong: Comparison, counts: DeviceCounts) -> Iterator[tuple[Program, str | None]]:
     """A factor of n may be meant as it stands, as a learning rate or a number of micro-batches. An index may not."""
+    if (trace := wrong.candidate.on_one_device) and (program := told_of_one_device(trace, counts.alone)):
+        yield program, None
     if program := counts.with_last_device_first():
         yield program, None
     for line, program in counts.without_factors():

@@ -41,9 +41,9 @@ class Problem:
         varied._reference_inputs = ChangedInputs(self._given._reference_inputs, variation.on_devices)
         return varied
 
-    def with_baseline(self, baseline: Callable[[jax.Device], Baseline]) -> "Problem":
+    def with_baseline(self, baseline: Callable[[jax.Device], Baseline], *, regroups: bool) -> "Problem":
         """With the same inputs, and that as its only reference."""
-        other = Problem(replace(self.computation, baseline=baseline, reference=None), self.context)
+        other = Problem(replace(self.computation, baseline=baseline, reference=None, regroups=regroups), self.context)
         return other.on(self.variation) if self.variation else other
 
     @cached_property

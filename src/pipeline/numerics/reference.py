@@ -59,12 +59,13 @@ class Computation:
     tolerance_name: str | None = None  # under which the user can give one
     equal_parameters: Mapping[int, str] = field(default_factory=dict)  # of a pmap: see `copies`
     vary_inputs: bool = True
+    regroups: bool = True  # whether the probes of the noise include those that cost a compile
 
 
 class Reference:
     def __init__(self, computation: Computation, device: jax.Device, input_cache: InputCache) -> None:
         self.inputs, self.device, self._input_cache = computation.inputs, device, input_cache
-        self._baseline = computation.baseline(device)
+        self._regroups, self._baseline = computation.regroups, computation.baseline(device)
         self._given = computation.reference and computation.reference(device)
 
     def on(self, input_cache: InputCache) -> "Reference":
@@ -171,7 +172,7 @@ class Reference:
     def real(self) -> ReferenceOutputs:
         runs = [run for run in dict.fromkeys((self.truth, self.unsharded)) if not (run.too_big or run.obstacle)]
         step = min(max(map(epsilon, self.low_precision_types)), _LARGEST_STEP) if self.low_precision_types else None
-        return ReferenceOutputs(self.truth, lambda: runs, self._leaves, self._input_cache.room_bytes, step)
+        return ReferenceOutputs(self.truth, lambda: runs, self._leaves, self._regrouping_room, step)
 
     @cached_property
     def upcastable(self) -> OneDevice | None:
@@ -188,7 +189,11 @@ class Reference:
             also = self.unsharded is not self.upcastable and self.unsharded.executable.compiled
             return [truth, self.unsharded.upcast_by(Upcast(self.low_precision_types))] if also else [truth]
 
-        return ReferenceOutputs(truth, runs, self._leaves, self._input_cache.room_bytes)
+        return ReferenceOutputs(truth, runs, self._leaves, self._regrouping_room)
+
+    @property
+    def _regrouping_room(self) -> int | None:
+        return self._input_cache.room_bytes if self._regroups else None
 
     def _leaves(self, run: OneDevice) -> list[jax.Array]:
         spare = self.device_bytes + self.inputs.total_bytes <= self._input_cache.room_bytes

@@ -26,7 +26,7 @@ SENSITIVITY_UNITS = 256
 
 class ReferenceOutputs:
     """`runs` are the reference and, if that is the user's own, `fn`. Both round: a sum that cancels is exact in a
-    float64 reference, but not in `fn`.
+    float64 reference, but not in `fn`. `room_bytes` is what a regrouped run may take; with None, a few probes must do.
     """
 
     def __init__(
@@ -34,7 +34,7 @@ class ReferenceOutputs:
         truth: OneDevice,
         runs: Callable[[], Sequence[OneDevice]],
         inputs: Callable[[OneDevice], list[jax.Array]],
-        room_bytes: int,
+        room_bytes: int | None,
         low_precision_step: float | None = None,
     ) -> None:
         self.truth, self._runs, self._inputs = truth, runs, inputs
@@ -59,14 +59,14 @@ class ReferenceOutputs:
     def probe(self, dtype: DType) -> bool:
         """Learn more about the noise in the outputs of that type. False when there is no more to learn."""
         bits = self._rounding_bits(dtype)
-        if bits is None or (number := self._probes[bits]) == _PROBES:
+        if bits is None or (number := self._probes[bits]) == (_PROBES if self._room_bytes else _REGROUPED):
             return False
         self._probes[bits] += 1
         regrouping = max(0, number + 1 + _REGROUPED - _PROBES)
         for run in self._runs():
             try:
                 arguments = self.arguments(run, perturb_from=bits, salt=number)
-                self.learn_from(run(arguments, regrouping, self._room_bytes), run, bits)
+                self.learn_from(run(arguments, regrouping, self._room_bytes or 0), run, bits)
             except Exception as error:  # the tolerance then stays as tight as it was
                 self.lacked_memory |= is_out_of_memory(error)
                 if not is_out_of_memory(error):

@@ -24,7 +24,7 @@ _stand_ins: contextvars.ContextVar[dict[str, Callable[..., object]]] = contextva
 _INTERCEPTING = threading.Lock()
 _CUDNN_ATTENTION = "jax._src.cudnn.fused_attention_stablehlo"
 _BACKWARD_SCOPE = jax.make_user_context(None)  # a part of the key of JAX's caches, which hold traces made without it
-_ANY_MESH_FOLLOWS = jax.make_user_context(False)
+_ANY_MESH_FOLLOWS, _COUNTS_ONE = jax.make_user_context(False), jax.make_user_context(False)
 
 # The wrappers here come into a process as it needs them, so rank 0 has more than the others. Their frames must not
 # enter a program: on JAX 0.12.1, CPU processes wait for each other for ever if their programs differ in a source line.
@@ -171,6 +171,15 @@ def concrete_meshes_ignored() -> contextlib.AbstractContextManager[object]:
     let_shard_maps_follow_context()
     manager: contextlib.AbstractContextManager[object] = _ANY_MESH_FOLLOWS(True)
     return manager
+
+
+@contextlib.contextmanager
+def counting_one_device() -> Iterator[None]:
+    """In this thread, code that asks `jax` for its devices is told of one."""
+    counts = dict.fromkeys(("device_count", "local_device_count"), lambda *_, **__: 1)
+    lists = dict.fromkeys(("devices", "local_devices"), lambda original, *rest, **more: original(*rest, **more)[:1])
+    with _COUNTS_ONE(True), _standing_in("jax", **counts, **lists):
+        yield
 
 
 def is_pmap(body: core.Jaxpr) -> bool:

@@ -3,14 +3,18 @@
 `n = jax.device_count()` and `mesh.shape["x"]` leave no mark on a trace, so only what the constant does can tell.
 """
 
+import contextlib
 import math
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
+from functools import cached_property
 
 import jax.numpy as jnp
 from jax import Array
 from jax.extend import core
 
+from pipeline import private_jax
 from pipeline.program.bodies import equations
 from pipeline.program.equations import Origin
 from pipeline.program.flow import Flow, only_passes_on
@@ -21,7 +25,7 @@ from pipeline.program.regroup import PRODUCTS
 from pipeline.program.replay import Replay, bind
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_Numbers = Mapping[int, int]  # by the id of a literal, what stands for it
+_Numbers = Mapping[int, float]  # by the id of a literal, what stands for it
 
 
 def with_permutations_for_one(program: Program) -> Program:
@@ -29,9 +33,17 @@ def with_permutations_for_one(program: Program) -> Program:
     return _Recount({}).apply(program) if any(map(_names_other_devices, equations(program.jaxpr))) else program
 
 
+def told_of_one_device(trace: Callable[[], Program | None], usual: Program) -> Program | None:
+    """The program if `jax.device_count()` and its like say 1 while it is traced. None if that changes nothing."""
+    with contextlib.suppress(Exception), private_jax.counting_one_device():
+        if (program := trace()) and str(program.jaxpr) != str(usual.jaxpr):
+            return program if [x.type for x in program.outputs] == [x.type for x in usual.outputs] else None
+    return None
+
+
 class DeviceCounts:
     def __init__(self, alone: Program, sharded: Program, is_user_file: Callable[[str], bool]) -> None:
-        self._alone, self._lengths = alone, dict(sharded.mesh.shape)
+        self.alone, self._lengths = alone, dict(sharded.mesh.shape)
         self._counts = {n for n in (*self._lengths.values(), sharded.mesh.size) if n > 1}
         self._graph, self._sharded = flatten(alone.jaxpr, is_user_file), flatten(sharded.jaxpr, is_user_file)
         self._flow, self._all = Flow(self._graph), list(self._graph.walk())
@@ -42,19 +54,42 @@ class DeviceCounts:
 
     def with_last_device_first(self) -> Program | None:
         """With `index == n - 1` and `index % n` as they would be for n = 1. None if it has neither."""
-        return _Recount(self._of_indices).apply(self._alone) if self._of_indices else None
+        return _Recount(self._of_indices).apply(self.alone) if self._of_indices else None
 
     def without_factors(self) -> Iterator[tuple[str | None, Program]]:
-        """With 1 for the n of `x / n` or `x * (1 / n)`: for all at once, then for each line by itself."""
-        by_line: dict[str | None, dict[int, int]] = {}
-        for node in self._all:
-            for literal in self._literals(node, ("mul", "div"), [*self._counts, *(1 / n for n in self._counts)]):
-                if not _is_integer(node.results[0]) and not self._is_mean(node, literal):
-                    by_line.setdefault(node.origin.source, {})[id(literal.atom)] = 1
-        every = {key: 1 for numbers in by_line.values() for key in numbers}
+        """With 1 for the n of `x / n`, `x * (1 / n)` or `x / (len(x) * n)`: on all lines, then on each by itself."""
+        by_line: dict[str | None, dict[int, float]] = {}
+        for node in (node for node in self._all if node.name in ("mul", "div") and not _is_integer(node.results[0])):
+            for literal in filter(_is_literal, map(self._flow.origin, node.operands)):
+                if (value := self._without_count(node, literal)) is not None:
+                    by_line.setdefault(node.origin.source, {})[id(literal.atom)] = value
+        every = {key: value for numbers in by_line.values() for key, value in numbers.items()}
         trials = [*by_line.items(), *([(next(iter(by_line)), every)] if len(by_line) > 1 else [])]
         for line, numbers in reversed(trials):
-            yield line, _Recount({**self._of_indices, **numbers}).apply(self._alone)
+            yield line, _Recount({**self._of_indices, **numbers}).apply(self.alone)
+
+    def _without_count(self, node: Node, literal: Variable) -> float | None:
+        """None unless the factor may hold a count of devices. A mean's own divisor does not."""
+        number, theirs = self._flow.number(literal), self._their_numbers[node.origin.source]
+        if not number or _among(max(number, 1 / number), self._terms(node.origin.source)):
+            return None
+        rests = [1] if _among(number, theirs) else theirs
+        counts = (n**power for n in self._counts for power in (1, -1))
+        return next((number / count for count in counts if _among(number / count, rests)), None)
+
+    def _terms(self, line: str | None) -> set[int]:
+        """How many terms the sums have that a factor on this line may turn into a mean."""
+        factors = [node for node in self._all if node.origin.source == line and node.name in ("mul", "div")]
+        reached = self._flow.upstream((v for node in factors for v in node.operands), lambda n: not _terms_of(n))
+        return set(filter(None, map(_terms_of, filter(None, map(self._flow.maker, reached)))))
+
+    @cached_property
+    def _their_numbers(self) -> dict[str | None, list[float]]:
+        """By line, the factors in the sharded trace."""
+        flow, numbers = Flow(self._sharded), defaultdict(list)
+        for node in (node for node in self._sharded.walk() if node.name in ("mul", "div")):
+            numbers[node.origin.source] += filter(None, map(flow.number, node.operands))
+        return numbers
 
     def fixed_length(self) -> tuple[str | None, str] | None:
         """A line that cannot be read for one device, and what it does."""
@@ -69,27 +104,14 @@ class DeviceCounts:
 
     @property
     def _of_indices(self) -> _Numbers:
-        numbers: dict[int, int] = {}
+        numbers: dict[int, float] = {}
         for node in (node for node in self._nodes if not self._from_index.isdisjoint(node.operands)):
-            numbers |= {id(x.atom): 0 for x in self._literals(node, _COMPARISONS, [n - 1 for n in self._counts])}
+            for x in filter(_is_literal, map(self._flow.origin, node.operands)) if node.name in _COMPARISONS else ():
+                numbers |= {id(x.atom): 0} if (self._flow.number(x) or 0) + 1 in self._counts else {}
             if node.name == "rem":  # jnp.remainder guards its divisor
                 divisors = self._flow.upstream(node.operands[1:], lambda node: node.name != "eq")
                 numbers |= {id(x.atom): 1 for x in divisors if _is_literal(x) and self._flow.number(x) in self._counts}
         return numbers
-
-    def _literals(self, node: Node, names: Collection[str], values: Collection[float]) -> Iterator[Variable]:
-        for operand in node.operands if node.name in names else ():
-            number = self._flow.number(operand)
-            if number is not None and any(math.isclose(number, value, rel_tol=2**-8) for value in values):
-                yield from filter(_is_literal, [self._flow.origin(operand)])
-
-    def _is_mean(self, node: Node, literal: Variable) -> bool:
-        summed = self._flow.maker(self._flow.origin(node.operands[0]))
-        if node.name != "div" or summed is None or summed.name != "reduce_sum":
-            return False
-        return math.prod(summed.operands[0].shape[axis] for axis in summed.eqn.params["axes"]) == self._flow.number(
-            literal
-        )
 
     def _sharded_dimensions(self) -> Iterator[tuple[Variable, int, int]]:
         """Of each array that enters a `shard_map`, with the length of a shard on the real mesh."""
@@ -101,15 +123,12 @@ class DeviceCounts:
 
     def _fixed_offsets(self) -> Iterator[Node]:
         """`index * length`, where the length follows the mesh only if the sharded trace has another."""
-        theirs = Flow(self._sharded)
-        same = {
-            (n.origin.source, theirs.number(v)) for n in self._sharded.walk() if n.name == "mul" for v in n.operands
-        }
         wholes = {length for node in self._maps for v in (*node.operands, *node.results) for length in v.shape}
         for node in self._nodes:
             if node.name == "mul" and _is_integer(node.results[0]) and not self._from_index.isdisjoint(node.operands):
                 for number in filter(None, map(self._flow.number, node.operands)):
-                    if (node.origin.source, number) in same and any(number * n in wholes for n in self._counts):
+                    is_same = number in self._their_numbers[node.origin.source]
+                    if is_same and any(number * n in wholes for n in self._counts):
                         yield node
 
     def _first_shards(self) -> Iterator[Node]:
@@ -171,6 +190,18 @@ class _Recount(Replay):
 
 def _names_other_devices(eqn: core.JaxprEqn) -> bool:
     return eqn.primitive.name == "ppermute" and any(map(any, eqn.params["perm"]))
+
+
+def _terms_of(node: Node) -> int | None:
+    if node.name not in ("reduce_sum", "dot_general"):
+        return None
+    axes = node.eqn.params.get("axes", ()) if node.name == "reduce_sum" else node.eqn.params["dimension_numbers"][0][0]
+    return math.prod(node.operands[0].shape[axis] for axis in axes)
+
+
+def _among(number: float, others: Collection[float]) -> bool:
+    """As far as bfloat16 keeps it."""
+    return any(math.isclose(number, other, rel_tol=2**-8) for other in others)
 
 
 def _is_literal(variable: Variable) -> bool:

@@ -60,15 +60,14 @@ def task_for(
     for leaf in program.inputs:
         meshes.require_even_split(leaf.path, leaf.type.shape, leaf.spec or PartitionSpec(), mesh, inputs.size)
     executable = Executable.of(program, inputs, mesh, functions.definition_of(subject.fn, subject.in_tree))
-    traced = functools.cache(lambda: _on_one_device(subject, program, mesh))
 
     def alone() -> Program | None:
-        return None if isinstance(found := traced(), str) else found
+        return None if isinstance(found := _on_one_device(subject, program, mesh), str) else found
 
     def baseline(device: jax.Device) -> Baseline:
         if not _depends_on_mesh(program):
             return as_written(executable, device)
-        if isinstance(found := traced(), str):
+        if isinstance(found := _on_one_device(subject, program, mesh), str):
             return as_written(executable, device, doubt=_ONLY_AS_WRITTEN.format(found))
         return on_another_mesh(found, executable, device)
 

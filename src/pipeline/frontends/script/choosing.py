@@ -87,7 +87,9 @@ class Chooser:
             self.taken = self._take(call, seen.calls, mesh) if self._counts(seen) else None
         if leader is None or leader.calls < wanted:
             return False
-        if self._counts(leader) and (self._step or leader.weight.is_plainly_a_step):
+        # A helper that sets up a simulation may look like its step, but is not called again and again.
+        is_sure = leader.weight.trains or (leader.weight.is_plainly_a_step and leader.calls >= DEFAULT_CALL)
+        if self._counts(leader) and (self._step or is_sure):
             return True
         patience = _PATIENCE_IF_ITERATING_S if leader.weight.iterates and self._counts(leader) else _PATIENCE_S
         is_over = time.monotonic() - self._news > patience
