@@ -44,17 +44,19 @@ def check_varied(given: Verdict, decided: Comparison, remaining_s: float) -> tup
     trials, notes = _Trials(candidate), []
     agreed: list[str] = []
     for variation in trials.variations:
+        if ranks.broadcast(time.monotonic() > deadline):
+            notes.append(f"There was no time for inputs with {variation.words}; a larger timeout_s gives more.")
+            break
         try:
-            if ranks.broadcast(time.monotonic() > deadline):
-                raise _NoEvidenceError("the time ran out")
             # A tie that rounding breaks is an accident, and a fault shows again.
             if (found := trials.fault(variation)) and trials.fault(variation.drawn_again()):
                 return _wrong(given, found, variation, candidate, agreed)
             agreed += [] if found else [variation.words]
         except _NoEvidenceError as error:
-            notes.append(f"Inputs with {variation.words} showed nothing, since {error}.")
+            if variation is trials.variations[0]:  # the later ones often go too far
+                notes.append(f"Inputs with {variation.words} showed nothing, since {error}.")
     decided.problem.cache_outputs()
-    note = " ".join(filter(None, [given.check["note"], *notes[:1]])) or None
+    note = " ".join(filter(None, [given.check["note"], *notes])) or None
     return replace(given, check=given.check | {"varied": agreed, "note": note}), None
 
 
@@ -68,8 +70,8 @@ def _wrong(
         verdict, comparison = verdicts.of_comparison(found, size, given.fingerprints), found
     assert verdict.check is not None
     reason = (
-        f"It agrees on the given inputs, but not on ones with {variation.words}. {verdict.reason} "
-        "If such inputs cannot occur, set vary_inputs to false."
+        f"On inputs with {variation.words}: {verdict.reason} "
+        "The given inputs hide this; if such others cannot occur, set vary_inputs to false."
     )
     return replace(verdict, reason=reason, check=verdict.check | {"varied": [*agreed, variation.words]}), comparison
 

@@ -12,7 +12,7 @@ from pipeline.program.graph import Node, Variable, flatten
 
 # The position of the first operand that is an index. A scatter's second is its only one.
 _INDEXING = {"gather": slice(1, 2), "dynamic_slice": slice(1, None), "dynamic_update_slice": slice(2, None)}
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge", "lt_to", "le_to")
 _THRESHOLDS = (*_COMPARISONS, "max", "min", "clamp")
 # Whatever goes into these, what comes out is a valid index, or is no longer a whole number.
 _MIXING = ("dot_general", "conv_general_dilated", "ragged_dot_general", "fft", "argmax", "argmin", "sort", "top_k")
