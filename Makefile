@@ -25,7 +25,7 @@ quick:
 
 # Public libraries, each installed in an environment of its own under .venv-public. PUBLIC picks some by name.
 scripts: $(VENV)/.installed-dev$(if $(EXTRAS),$(comma)$(EXTRAS))
-	$(BIN)/python -m pytest -n 2 tests/public/test_public.py $(if $(PUBLIC),-k "$(PUBLIC)")
+	$(BIN)/python -m pytest -n 2 tests/public/test_public.py tests/public/test_public_plans.py $(if $(PUBLIC),-k "$(PUBLIC)")
 
 # An environment of its own, in which every dependency is the oldest that pyproject.toml allows.
 floors: $(FLOORS)/floors.txt

@@ -21,6 +21,7 @@ from support.scripts import line_with, run_all, written
 
 PROGRAMS = Path(__file__).parent / "programs"
 GIB = 2**30
+OLD = ("first.npy", "old/weights", "old.txt", "later.npy")
 LARGE = """
     w = jax.jit(lambda: jnp.ones((16384, 16384)), out_shardings=NamedSharding(mesh, P("x")))()
     x = put(normal(64, 16384), "x")
@@ -48,6 +49,7 @@ SCRIPTS = {
         train(ws, put(normal(64, 65536), "x"))
     """,
     "saves_first": LARGE + """
+    import shutil; open("old/log", "w"); shutil.rmtree("old"); os.mkdir("old"); os.remove("old.txt")
     np.save("first.npy", w[:2, :2])
     train(w, x)
     """,
@@ -72,7 +74,8 @@ SCRIPTS = {
 @pytest.fixture(scope="module")
 def planned(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plans")
-    write(folder / "later.npy", "a good checkpoint")
+    for name in OLD:
+        write(folder / name, "a good checkpoint")
     return run_all(folder, SCRIPTS, "plan", "target=h100", kernels={"devices": 16}, unsharded_start={"devices": 16})
 
 
@@ -106,14 +109,19 @@ def test_a_script_sees_the_target_and_gets_its_kernels(planned):
 def test_a_script_is_stopped_before_a_stand_in_reaches_a_file(planned, name, text, file):
     point, folder = planned.point(workload=name), planned.folder.parent
     assert (point["status"], line_with(folder, name, text) in point["reason"]) == ("failed", True), point["reason"]
-    assert not (folder / file).exists() or (folder / file).read_bytes() == b""
+    assert file in OLD or not (folder / file).exists() or (folder / file).read_bytes() == b""
 
 
-def test_a_checkpoint_after_the_step_is_left_alone(planned):
+def test_a_script_that_saves_after_its_step_is_planned(planned):
     point, folder = planned.point(workload="saves_later"), planned.folder.parent
     assert (point["status"], point["step"]["call"]) == ("planned", 1), point["reason"]
     assert line_with(folder, "saves_later", "print") in point["step"]["note"]
-    assert (folder / "later.npy").read_text() == "a good checkpoint"
+
+
+def test_old_checkpoints_are_as_they_were(planned):
+    folder = planned.folder.parent
+    assert {(folder / name).read_text() for name in OLD} == {"a good checkpoint"}
+    assert list(folder.glob(".*.before-plan")) == []
 
 
 def test_a_start_that_overfills_one_device_is_named(planned):

@@ -37,6 +37,10 @@ def test_many_arrays_of_middling_size_do_not_add_up(report):
     assert 0 < report["middling"] <= 256 * 2**20
 
 
+def test_a_program_that_never_runs_still_has_its_flops(report):
+    assert report["flops"] == pytest.approx(2 * 2**51 / 4, rel=0.01)
+
+
 def test_a_script_that_fills_memory_is_stopped_at_its_line(monkeypatch):
     guarding.MemoryWatch().check()
     monkeypatch.setattr(guarding.host_memory, "available_bytes", lambda: 1 << 20)

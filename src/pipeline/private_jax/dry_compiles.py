@@ -8,29 +8,28 @@ import jax
 import numpy as np
 from jax._src import compiler, core, ffi
 from jax._src.array import ArrayImpl
-from jax._src.interpreters import mlir
+from jax._src.interpreters import mlir, pxla
 from jax._src.lib.mlir.dialects import hlo
 from jaxlib import _jax
 
-from pipeline.private_jax.stand_ins import is_stand_in
+from pipeline.private_jax.skeletons import skeleton_of
+from pipeline.private_jax.stand_ins import LARGE_BYTES, is_stand_in
 
 _NOT_ON_CPU = ("pallas_call", "ragged_all_to_all")  # they have a rule for every platform, which fails here
 _gaps = 0  # how often zeros were put in place of something
 _incomplete: dict[int, object] = {}  # modules and executables, by id
+_in_full: dict[int, Callable[[], Any]] = {}  # by the id of a skeleton's executable
 
 
 def is_incomplete(executable: object) -> bool:
-    """It has zeros for a stand-in that it closes over, or for the results of a GPU's kernel."""
+    """It has zeros for a stand-in that it closes over, for the results of a GPU's kernel, or for all its own."""
     return id(executable) in _incomplete
 
 
 def compile_with_gaps(applies: Callable[[], bool], *, for_gpu: bool) -> None:
     """Where `applies`. Machine code is left unoptimised, as only small programs run."""
-    lower, compile_, constant = (
-        mlir.lower_jaxpr_to_module,
-        compiler.compile_or_get_cached,
-        mlir.get_constant_handler(ArrayImpl),
-    )
+    lower, compile_ = mlir.lower_jaxpr_to_module, compiler.compile_or_get_cached
+    constant, analyse = mlir.get_constant_handler(ArrayImpl), pxla.MeshExecutable.cost_analysis
 
     def lowering(*arguments: Any, **keywords: Any) -> mlir.LoweringResult:
         if for_gpu and applies():
@@ -41,18 +40,31 @@ def compile_with_gaps(applies: Callable[[], bool], *, for_gpu: bool) -> None:
         return result
 
     def compiling(backend: Any, module: Any, devices: Any, options: Any, *rest: Any, **keywords: Any) -> object:
-        if applies():
-            options.executable_build_options.debug_options.xla_backend_optimization_level = 0
+        def compiled(module: object) -> object:
+            return compile_(backend, module, devices, options, *rest, **keywords)
+
+        if not applies():
+            return compiled(module)
+        options.executable_build_options.debug_options.xla_backend_optimization_level = 0
+        skeleton = skeleton_of(module, devices=devices.size, least_bytes=LARGE_BYTES)
         # The parts of a `custom_partitioning` are lowered only now.
-        before, executable = _gaps, compile_(backend, module, devices, options, *rest, **keywords)
-        if _gaps != before or is_incomplete(module):
+        before, executable = _gaps, compiled(module if skeleton is None else skeleton)
+        if skeleton is not None:
+            _in_full[id(executable)] = functools.cache(lambda: compiled(module))
+        if _gaps != before or is_incomplete(module) or skeleton is not None:
             _incomplete[id(executable)] = executable
         return executable
+
+    def analysing(compiled: Any) -> object:
+        """Scripts take a step's FLOPs from here."""
+        in_full = _in_full.get(id(compiled.xla_executable))
+        return in_full().cost_analysis() if in_full else analyse(compiled)
 
     def constant_or_zeros(array: Any, aval: Any) -> Any:
         return _zeros(array.aval) if applies() and is_stand_in(array) else constant(array, aval)
 
     mlir.lower_jaxpr_to_module, compiler.compile_or_get_cached = lowering, compiling  # type: ignore[assignment]
+    pxla.MeshExecutable.cost_analysis = analysing  # type: ignore[method-assign, assignment]
     mlir.register_constant_handler(ArrayImpl, constant_or_zeros)
     if for_gpu:
         _allow_any_algorithm()

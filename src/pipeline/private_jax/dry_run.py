@@ -19,9 +19,8 @@ from jax.sharding import Sharding, SingleDeviceSharding
 from jaxlib import _jax
 
 from pipeline.private_jax.dry_compiles import compile_with_gaps, is_incomplete
-from pipeline.private_jax.stand_ins import any_stand_in, bytes_on, is_stand_in, note_donated, stand_in
+from pipeline.private_jax.stand_ins import LARGE_BYTES, any_stand_in, bytes_on, is_stand_in, note_donated, stand_in
 
-_LARGE_BYTES = 16 << 20
 _MOST_BYTES = 256 << 20  # of a program or an array on all its devices; and of all those of middling size together
 _SMALL_BYTES = 1 << 16
 _MOST_COUNTER_ELEMENTS = 4  # as in the data of a PRNG key
@@ -77,7 +76,7 @@ class _Budget:
             return False
         sizes = [math.prod(aval.shape) * aval.dtype.itemsize for aval, _ in arrays]
         total = sum(math.prod(s.shard_shape(aval.shape)) * aval.dtype.itemsize * s.num_devices for aval, s in arrays)
-        if max(sizes, default=0) > _LARGE_BYTES or total + temporary_bytes > _MOST_BYTES:
+        if max(sizes, default=0) > LARGE_BYTES or total + temporary_bytes > _MOST_BYTES:
             return True
         if max(sizes, default=0) > _SMALL_BYTES:
             self._uncounted_bytes += total
@@ -183,7 +182,7 @@ def _guard_placing(budget: _Budget) -> None:
     @functools.wraps(from_callback)
     def calling_back(shape: Any, sharding: Any, data_callback: Callable[[Any], Any], dtype: Any = None) -> object:
         """One shard tells the type. All of them together could fill the host."""
-        if isinstance(sharding, Sharding) and math.prod(shape) > _LARGE_BYTES:
+        if isinstance(sharding, Sharding) and math.prod(shape) > LARGE_BYTES:
             first = next(iter(sharding.addressable_devices_indices_map(tuple(shape)).values()))
             kind = jax.typeof(data_callback(first)).dtype if dtype is None else dtypes.canonicalize_dtype(dtype)
             aval = core.update_aval_with_sharding(core.ShapedArray(tuple(shape), kind), sharding)

@@ -31,6 +31,7 @@ class Gpu:
 
 
 _POSE = jax.make_user_context(None)  # a part of the key of JAX's caches, which hold traces of the CPU's branches
+_forget_local_devices = xla_bridge.local_devices.cache_clear
 _INSTALLING = threading.Lock()
 _GO_BETWEENS = (xla_bridge.__file__, util.__file__, str(Path(__file__).parent))  # as in jax.default_backend()
 _ANSWERS: dict[tuple[type, str], Callable[[Gpu], object]] = {
@@ -58,8 +59,11 @@ def posing_as(gpu: Gpu) -> Iterator[None]:
     """In this thread."""
     with _INSTALLING:
         _install()
-    with _POSE(gpu):
-        yield
+    try:
+        with _POSE(gpu):
+            yield
+    finally:
+        _forget_local_devices()  # which may be those of "gpu"
 
 
 def pose_as(gpu: Gpu) -> None:

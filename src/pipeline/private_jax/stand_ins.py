@@ -17,6 +17,7 @@ from jax._src.array import ArrayImpl
 from jax._src.lib import xla_client
 from jax.sharding import Sharding
 
+LARGE_BYTES = 16 << 20  # a larger array is always a stand-in
 _LEAST_MAPPING_BYTES = 1 << 30
 _NO_ACCESS = 0
 _ALIGNMENT = 64  # without which XLA would copy

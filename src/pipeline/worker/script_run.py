@@ -176,8 +176,6 @@ class ScriptRun:
         answer = chooser.has_enough(call)
         if self._guard and chooser.taken and chooser.taken is not before and chooser.taken.number == 1:
             self._before_step = self._guard.notes()
-        if self._guard and chooser.has_a_step:
-            self._guard.forbid_writing()
         return answer
 
     def _join(self) -> None:
@@ -213,6 +211,8 @@ class ScriptRun:
             return PointError(f"The script exited with status {status}{last}.{hint}", output)
         if isinstance(error, EOFError):
             hint = " It waits for input, which a job cannot give it."
+        if isinstance(error, ImportError) and (plan := self._assignment.plan) and plan.target["platform"] == "gpu":
+            hint = " In a plan it sees the target's GPUs, and so imports what it needs on those."
         return PointError(f"The script {raised(error, None)}{hint}", output)
 
 

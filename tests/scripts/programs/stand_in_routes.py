@@ -62,6 +62,8 @@ MAKERS = {
     "copied": lambda: jax.device_put(small, may_alias=False),
     "offloaded": lambda: jax.device_put(large, rows.with_memory_kind("pinned_host")),
     "int4": lambda: large.astype(jnp.int4),
+    "complex": lambda: jnp.zeros(SHAPE, "complex64"),
+    "float8": lambda: jnp.zeros(SHAPE, jnp.float8_e4m3fn, device=rows),
     "bool": lambda: large > 0,
     "bfloat16": lambda: large.astype(jnp.bfloat16),
     "keys": lambda: jax.random.key_data(jax.random.split(jax.random.key(0), 1 << 30)),
@@ -114,4 +116,5 @@ report = {
 }
 middling = [jax.jit(jnp.add)(jnp.ones((2048, 1024), device=rows), np.ones((2048, 1024), "f")) for _ in range(64)]
 report["middling"] = sum(array.nbytes for array in middling if not is_stand_in(array))
+report["flops"] = jax.jit(jnp.dot, out_shardings=rows).lower(large, large).compile().cost_analysis()["flops"]
 print(json.dumps(report))

@@ -14,12 +14,14 @@ from typing import TYPE_CHECKING, NoReturn
 
 from pipeline import host_memory
 from pipeline.failures import PointError, is_users
+from pipeline.frontends.script.backups import Backups
 from pipeline.ownership import is_installed_model, is_outside_jax, place
 from pipeline.wording import format_bytes
 
 if TYPE_CHECKING:
     import jax
 
+_EVENTS = ("open", "os.mkdir", "os.remove", "shutil.rmtree")
 _WRITING = os.O_WRONLY | os.O_RDWR
 _GROWTH_BYTES = 64 << 20  # after which it is worth learning what is free
 _COUNTS_TO_FILL = 16  # how often the stand-ins are counted while they fill a device
@@ -32,7 +34,7 @@ class Guard:
         """Before the script starts. `stop` is given what the script was about to do, and holds its thread."""
         self._stop, self._our_files = stop, set(_files_being_written())
         self._scripts_threads: set[threading.Thread] | None = None
-        self._may_write = True
+        self._has_stand_ins, self._backups = False, Backups()
         self.first_read: str | None = None  # the line
         self._limit_bytes, self._uncounted_bytes = limit_bytes, 0
         self.overflow: str | None = None  # where its stand-ins first exceeded a device
@@ -44,10 +46,7 @@ class Guard:
     def take_over(self) -> None:
         """This thread, and those that start from now on, are ours."""
         self._scripts_threads = set(threading.enumerate()) - {threading.current_thread()}
-
-    def forbid_writing(self) -> None:
-        """To open a checkpoint is to empty it, before any value is read."""
-        self._may_write = False
+        self._backups.put_back()
 
     def before_reading(self, array: "jax.Array") -> None:
         if not self.is_script():
@@ -58,9 +57,9 @@ class Guard:
             if identity not in self._our_files:
                 self._stop(f"at {_line()}, before it could read a stand-in while it has {name} open for writing")
         self.first_read = self.first_read or _line()
-        self.forbid_writing()
 
     def after_making(self, shard_bytes: int, held_bytes: Callable[[], int]) -> None:
+        self._has_stand_ins = True
         self._uncounted_bytes += shard_bytes
         if self._limit_bytes and not self.overflow and self._uncounted_bytes * _COUNTS_TO_FILL > self._limit_bytes:
             self._uncounted_bytes = 0
@@ -82,15 +81,25 @@ class Guard:
         return notes
 
     def _audit(self, event: str, arguments: tuple[object, ...]) -> None:
-        if event != "open" or self._may_write or not self.is_script():
+        if event not in _EVENTS or not self.is_script():
             return
-        path, _, flags = arguments
-        if not (isinstance(flags, int) and flags & _WRITING and isinstance(path, str | bytes | os.PathLike)):
+        path, *_, last = arguments  # an opening's flags, or else the folder in which the path starts
+        if not isinstance(path, str | bytes | os.PathLike):
             return
         name = os.fsdecode(path)
-        if not name.startswith("/dev/") and ".pyc" not in name:
-            read = f", having read a stand-in at {self.first_read}" if self.first_read else ""
-            self._stop(f"at {_line()}, before it could write {name}{read}")
+        if event == "os.mkdir":
+            self._backups.before_making_folder(Path(name).absolute())
+            return
+        if not self._has_stand_ins or name.startswith("/dev/") or ".pyc" in name:
+            return
+        if event != "open":
+            if last in (None, -1):
+                self._backups.set_aside(Path(name).absolute())
+        elif isinstance(last, int) and last & _WRITING:
+            if self.first_read:
+                self._stop(f"at {_line()}, before it could write {name}, having read a stand-in at {self.first_read}")
+            if last & os.O_TRUNC:
+                self._backups.set_aside(Path(name).resolve())
 
 
 class MemoryWatch:
