@@ -9,8 +9,8 @@ import numpy as np
 from jax._src import compiler, core, ffi
 from jax._src.array import ArrayImpl
 from jax._src.interpreters import mlir, pxla
-from jax._src.lib.mlir.dialects import hlo
 from jaxlib import _jax
+from jaxlib.mlir.dialects import stablehlo as hlo
 
 from pipeline.private_jax.skeletons import skeleton_of
 from pipeline.private_jax.stand_ins import LARGE_BYTES, is_stand_in
@@ -40,7 +40,7 @@ def compile_with_gaps(applies: Callable[[], bool], *, for_gpu: bool) -> None:
         return result
 
     def compiling(backend: Any, module: Any, devices: Any, options: Any, *rest: Any, **keywords: Any) -> object:
-        def compiled(module: object) -> object:
+        def compiled(module: Any) -> object:
             return compile_(backend, module, devices, options, *rest, **keywords)
 
         if not applies():
@@ -60,8 +60,8 @@ def compile_with_gaps(applies: Callable[[], bool], *, for_gpu: bool) -> None:
         in_full = _in_full.get(id(compiled.xla_executable))
         return in_full().cost_analysis() if in_full else analyse(compiled)
 
-    def constant_or_zeros(array: Any, aval: Any) -> Any:
-        return _zeros(array.aval) if applies() and is_stand_in(array) else constant(array, aval)
+    def constant_or_zeros(val: Any, aval: Any) -> Any:
+        return _zeros(val.aval) if applies() and is_stand_in(val) else constant(val, aval)
 
     mlir.lower_jaxpr_to_module, compiler.compile_or_get_cached = lowering, compiling  # type: ignore[assignment]
     pxla.MeshExecutable.cost_analysis = analysing  # type: ignore[method-assign, assignment]

@@ -41,7 +41,7 @@ class Overseer(Protocol):
 def start(overseer: Overseer, *, for_gpu: bool) -> None:
     """For good. Before the script has called anything, or JAX would keep its fast paths."""
     jax.config.update("jax_enable_compilation_cache", False)  # it would keep programs with gaps
-    pjit._get_fastpath_data = pxla.MeshExecutable.create_cpp_call = lambda *_, **__: None  # type: ignore[method-assign]
+    pjit._get_fastpath_data = pxla.MeshExecutable.create_cpp_call = lambda *_, **__: None  # type: ignore[method-assign, assignment]
     budget = _Budget(overseer)
     compile_with_gaps(overseer.is_script, for_gpu=for_gpu)
     _guard_programs(budget)
@@ -69,6 +69,11 @@ class _Budget:
         shard_bytes = math.prod(sharding.shard_shape(aval.shape)) * aval.dtype.itemsize
         self._overseer.after_making(shard_bytes, functools.partial(bytes_on, sharding._device_assignment[0]))
         return made
+
+    def array(self, aval: core.ShapedArray, sharding: Sharding, *, committed: bool) -> object:
+        """A stand-in as a script holds it, so also of PRNG keys."""
+        wrap: Callable[..., object] = pxla.global_aval_to_result_handler(aval, sharding, committed)
+        return wrap(self.stand_in(aval, sharding))
 
     def refuses(self, arrays: Sequence[tuple[core.ShapedArray, Sharding]], temporary_bytes: int = 0) -> bool:
         """Else those arrays are counted as made."""
@@ -115,7 +120,7 @@ def _guard_programs(budget: _Budget) -> None:
                 read[position]._refs._buf._replace_with(result)
         return [result for position, result in zip(targets, results, strict=True) if position is None]
 
-    pxla.ExecuteReplicated.__call__ = running  # type: ignore[method-assign, assignment]
+    pxla.ExecuteReplicated.__call__ = running  # type: ignore[method-assign]
 
 
 def _moves(value: np.ndarray | jax.Array, sharding: Sharding) -> bool:
@@ -144,7 +149,7 @@ def _keep_counters() -> None:
                     results[position] = call(*own, **params | by_input | by_output | changed)[0][0]
         return (results, *rest)
 
-    pjit._pjit_call_impl_python = calling  # type: ignore[assignment]
+    pjit._pjit_call_impl_python = calling
 
 
 @util.weakref_lru_cache
@@ -169,7 +174,7 @@ def _guard_placing(budget: _Budget) -> None:
         sharding = own if place is None else place if isinstance(place, Sharding) else SingleDeviceSharding(place)
         if is_stand_in(value) or (isinstance(aval, core.ShapedArray) and budget.refuses([(aval, sharding)])):
             committed = place is not None or getattr(value, "committed", False)
-            return pxla.global_aval_to_result_handler(aval, sharding, committed)(budget.stand_in(aval, sharding))
+            return budget.array(aval, sharding, committed=committed)
         return put(value, aval, place, *rest, **keywords)
 
     def assembling(
@@ -186,7 +191,7 @@ def _guard_placing(budget: _Budget) -> None:
             first = next(iter(sharding.addressable_devices_indices_map(tuple(shape)).values()))
             kind = jax.typeof(data_callback(first)).dtype if dtype is None else dtypes.canonicalize_dtype(dtype)
             aval = core.update_aval_with_sharding(core.ShapedArray(tuple(shape), kind), sharding)
-            return pxla.global_aval_to_result_handler(aval, sharding, True)(budget.stand_in(aval, sharding))
+            return budget.array(aval, sharding, committed=True)
         return from_callback(shape, sharding, data_callback, dtype)
 
     dispatch._device_put_sharding_impl, pxla.batched_device_put = putting, assembling  # type: ignore[assignment]
@@ -216,7 +221,7 @@ def _guard_reading(overseer: Overseer) -> None:
         "copy_to_host_async": lambda array: None,  # it is only a hint
     }.items():
         setattr(ArrayImpl, name, guard)
-    _jax.batched_copy_to_host_async = lambda arrays: None  # type: ignore[attr-defined]
+    _jax.batched_copy_to_host_async = lambda arrays: None
     _remove_buffer_protocol(ArrayImpl)
 
 

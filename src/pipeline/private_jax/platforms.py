@@ -44,14 +44,16 @@ _ANSWERS: dict[tuple[type, str], Callable[[Gpu], object]] = {
     (_jax.Device, "memory_stats"): lambda gpu: lambda: _memory_stats(gpu),
 }
 # What JAX asks its libraries, and the first GPU, before it uses one of their kernels.
-_QUESTIONS: dict[str, dict[str, Callable[..., object]]] = {
-    "jax._src.cudnn.fused_attention_stablehlo": {
-        "check_cudnn_version": lambda gpu: 10_000 * gpu.cudnn_version[0] + 100 * gpu.cudnn_version[1],
-        "check_compute_capability": lambda gpu, least: float(gpu.compute_capability) >= float(least),
-        "is_cuda_compute_capability_equal": lambda gpu, other: float(gpu.compute_capability) == float(other),
-    },
-    "jax._src.gpu_info": {"get_device_kind": lambda gpu: gpu.kind, "get_device_platform": lambda gpu: "gpu"},
+_CUDNN_ANSWERS: dict[str, Callable[..., object]] = {
+    "check_cudnn_version": lambda gpu: 10_000 * gpu.cudnn_version[0] + 100 * gpu.cudnn_version[1],
+    "check_compute_capability": lambda gpu, least: float(gpu.compute_capability) >= float(least),
+    "is_cuda_compute_capability_equal": lambda gpu, other: float(gpu.compute_capability) == float(other),
 }
+_PALLAS_ANSWERS: dict[str, Callable[..., object]] = {
+    "get_device_kind": lambda gpu: gpu.kind,
+    "get_device_platform": lambda gpu: "gpu",
+}
+_QUESTIONS = {"jax._src.cudnn.fused_attention_stablehlo": _CUDNN_ANSWERS, "jax._src.gpu_info": _PALLAS_ANSWERS}
 
 
 @contextlib.contextmanager

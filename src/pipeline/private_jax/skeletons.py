@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from jax._src.lib.mlir import ir
-from jax._src.lib.mlir.dialects import func, hlo
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import func
+from jaxlib.mlir.dialects import stablehlo as hlo
 
 _MOST_REPLICATED_ELEMENTS = 4  # a scalar or a key, which no compiler shards
 
@@ -28,7 +29,7 @@ def skeleton_of(module: ir.Module, *, devices: int, least_bytes: int) -> ir.Modu
             for operation in module.body.operations:
                 if operation.operation.name == "sdy.mesh":
                     operation.operation.clone()
-            function = func.FuncOp("main", main.type)
+            function: Any = func.FuncOp("main", main.type)
         _copy_attributes(main, function)
         with ir.InsertionPoint(function.add_entry_block()):
             func.return_([_zeros(kind) for kind in main.type.results])
@@ -50,12 +51,11 @@ def _itemsize(element: Any) -> int:
     return 2 * _itemsize(element.element_type) if isinstance(element, ir.ComplexType) else int(element.width) // 8
 
 
-def _zeros(kind: Any) -> ir.Value:
+def _zeros(kind: Any) -> Any:
     false = hlo.constant(
         ir.DenseElementsAttr.get_splat(_scalar(ir.IntegerType.get_signless(1)), ir.BoolAttr.get(False))
     )
-    zeros: ir.Value = hlo.broadcast(hlo.convert(_scalar(kind.element_type), false), kind.shape)
-    return zeros
+    return hlo.broadcast(hlo.convert(_scalar(kind.element_type), false), kind.shape)
 
 
 def _scalar(element: ir.Type) -> ir.RankedTensorType:

@@ -14,8 +14,8 @@ import jax
 import numpy as np
 from jax._src import core, dtypes, sharding_impls
 from jax._src.array import ArrayImpl
-from jax._src.lib import xla_client
 from jax.sharding import Sharding
+from jaxlib import _jax
 
 LARGE_BYTES = 16 << 20  # a larger array is always a stand-in
 _LEAST_MAPPING_BYTES = 1 << 30
@@ -37,7 +37,7 @@ def stand_in(aval: core.ShapedArray, sharding: Sharding, *, committed: bool = Tr
     offset = next(_made) * _ALIGNMENT
     shard = np.ndarray(shape, dtype, _mapping(offset + math.prod(shape) * dtype.itemsize), offset)
     shards = [shard] * len(devices)
-    array: jax.Array = xla_client.batched_device_put(aval, sharding, shards, devices, committed, enable_x64=True)
+    array: jax.Array = _jax.batched_device_put(aval, sharding, shards, devices, committed, enable_x64=True)
     return array
 
 

@@ -172,8 +172,13 @@ def _script_worker(folder: SweepFolder, order: SearchOrder) -> Iterator[subproce
     lifeline, held = os.pipe()
     worker = scripts.start(assignment, _environment(manifest, point), lifeline)
     os.close(lifeline)
-    # A process that the script has forked holds the channel open, so it must not outlive the script.
-    threading.Thread(target=lambda: (worker.wait(), scripts.end_children(launch, 0)), daemon=True).start()
+
+    def end_children_after_it() -> None:
+        """One that it has forked would hold the channel open."""
+        worker.wait()
+        scripts.end_children(launch, 0)
+
+    threading.Thread(target=end_children_after_it, daemon=True).start()
     try:
         yield worker
     finally:
