@@ -48,7 +48,7 @@ def planted(old, new):
     [
         ('shift(u[-1:], "a", 1)', 'shift(u[-1:], "a", -1)', "wrong_direction", FIRST_ROW),
         ('shift(u[:1], "a", -1)', 'shift(u[1:2], "a", -1)', "wrong_offset", LAST_ROW),
-        ('shift(u[:1], "a", -1)', "u[:1]", "misplaced", LAST_ROW),
+        ('shift(u[:1], "a", -1)', "u[:1]", "not_sent", LAST_ROW),
         ("[above, u, below])", "[below, u, above])", "wrong_order", BOTH_ROWS),
         ("[above, u, below])", "[above, u, above])", "misplaced", LAST_ROW),
         ("sides = tall", "sides = jnp.pad(u, ((1, 1), (0, 0)))", "misplaced", CORNERS),

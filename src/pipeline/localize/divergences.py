@@ -31,7 +31,7 @@ _KEPT = 4  # divergences for each value: the earliest may be harmless
 _MOST_NOISE = 256  # epsilons
 _SUMS = {"reduce_sum", "dot_general", "conv_general_dilated", "cumsum", "scatter-add", "reduce_window_sum", "fft"}
 _ADDITIVE = {"add", "add_any", "sub", *COLLECTIVES, "scan", "while", "cond"}
-_NAMES = {"enter": "in_specs", "leave": "out_specs", "decide": "condition", "take": "scan"}
+_NAMES = {"enter": "in_specs", "leave": "out_specs", "decide": "condition", "take": "scan", "carry": "scan"}
 
 
 @dataclass(frozen=True)
@@ -132,6 +132,8 @@ class Lockstep:
                 shards[:] = Form(dims).shards_of(wholes[0], mesh, len(shards))
         from_data = step.name in DRAWS or any(note.from_data for note in operands)
         form, noise = self._form(event, event.result.shards, wholes, operands)
+        if form and {"pmax", "pmin"} & {*dict(form.owed)} and _come_from_wrong_data(operands):
+            form = None  # among values that are wrong, the largest may be the right one by chance
         if step.name in DRAWS:
             counterpart = wholes[0] if wholes and self._counterparts.against == "one_device" else None
             divergence = self._divergence(event, wholes, operands, 0.0) if form is None else None
@@ -272,6 +274,10 @@ def _maker(step: Step, form: Form | None, operands: list[Note]) -> Step | None:
         return step
     (maker,) = earlier
     return step if maker.place == step.place and not step.bodies else maker
+
+
+def _come_from_wrong_data(operands: list[Note]) -> bool:
+    return any(note.from_data and note.departures and not note.form for note in operands)
 
 
 def _is_telling(shards: Shards, allowed: float) -> bool:

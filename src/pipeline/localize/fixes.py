@@ -15,7 +15,7 @@ from pipeline.localize import edits
 from pipeline.localize.divergences import Departure, Walk
 from pipeline.localize.edits import Replacement
 from pipeline.localize.forms import Form, layouts
-from pipeline.localize.mesh import AxisNames, Shards, same
+from pipeline.localize.mesh import AxisNames, Shards, SimulatedMesh, same
 from pipeline.localize.operations import (
     COLLECTIVES,
     REDUCTIONS,
@@ -35,6 +35,7 @@ from pipeline.results.location import Cause
 
 _FEW = 4  # steps from one expression that are also tried one by one
 _TAKES_OFFSETS = ("add", "sub", "eq", "dynamic_slice", "dynamic_update_slice")
+_OR_EQUAL = {"lt": "le", "le": "lt", "gt": "ge", "ge": "gt"}
 _BOUNDS = ("start_indices", "limit_indices")
 
 
@@ -73,8 +74,10 @@ class CandidateFixes:
     def _proposed(self) -> Iterator[CandidateFix]:
         if self._misplacing:
             through = reduce(operator.or_, (self._walk.histories[step] for step in self._misplacing))
-            indices = [step for step in self._steps if step in self._walk.indices and step.bit & through]
-            yield from self._at([*self._misplacing, *indices])
+            indices = [step for step in self._steps if step.bit & through and step.name not in MOVES]
+            yield from self._at([*self._misplacing, *(step for step in indices if not self._is_sound(step))])
+            for group in self._groups(step for step in self._misplacing if step.name in ("slice", "gather")):
+                yield from self._sent(group)
         else:
             yield from self._in_arithmetic()
         texts = {step.place.stack for step in self._misplacing}
@@ -96,6 +99,8 @@ class CandidateFixes:
         yield from self._at([step for step in reversed(steps) if self._is_sound(step) and step.bit & before])
         for departure in self._departures:
             yield from self._rescaled(departure)
+        for group in self._groups(step for step in steps if step.name == "carry" and not self._is_sound(step)):
+            yield from self._sent(group)
 
     def _at(self, steps: list[Step]) -> Iterator[CandidateFix]:
         """Each with another collective, axis, spec, offset or order. Those that JAX derived come last."""
@@ -390,40 +395,50 @@ class CandidateFixes:
         changes = self._changes(group, partial(edits.change_pairs, new="[(to, origin) for origin, to in {}]"))
         yield CandidateFix("wrong_direction", step, old, self._as(group, perm=back), changes)
         yield CandidateFix("wrong_pairs", step, old, dict.fromkeys(group, lambda _, operands: operands))
-        for axes, by, wraps in itertools.product(dict.fromkeys([old, *zip(step.place.axes)]), (1, -1), (True, False)):
-            ways, size = mesh.ways(axes), f"jax.lax.axis_size({edits.spelt(axes)})"
-            pairs = [(n, (n + by) % ways) for n in range(ways) if wraps or 0 <= n + by < ways]
-            to = f"i {'+' if by > 0 else '-'} 1"
-            inner = f"{size} - 1" if by > 0 else f"1, {size}"
-            text = f"[(i, ({to}) % {size}) for i in range({size})]" if wraps else f"[(i, {to}) for i in range({inner})]"
-            rewrites = self._as(group, perm=pairs, **{axes_key(step): axes})
-            if axes != old and ways != mesh.ways(old):
-                yield CandidateFix("wrong_axis", step, old, rewrites, instead=edits.spelt(axes))
-            elif axes == old and set(pairs) not in ({*step.params["perm"]}, {*back}):
-                changes = self._changes(group, partial(edits.change_pairs, new=text))
-                yield CandidateFix("wrong_pairs", step, old, rewrites, changes, instead=text)
+        for axes in dict.fromkeys([old, *zip(step.place.axes)]):
+            for pairs, text in _neighbours(mesh, axes):
+                rewrites = self._as(group, perm=pairs, **{axes_key(step): axes})
+                if axes != old and mesh.ways(axes) != mesh.ways(old):
+                    yield CandidateFix("wrong_axis", step, old, rewrites, instead=edits.spelt(axes))
+                elif axes == old and set(pairs) not in ({*step.params["perm"]}, {*back}):
+                    changes = self._changes(group, partial(edits.change_pairs, new=text))
+                    yield CandidateFix("wrong_pairs", step, old, rewrites, changes, instead=text)
+
+    def _sent(self, group: list[Step]) -> Iterator[CandidateFix]:
+        """The result passed on to a neighbour."""
+
+        def rewrite(params: dict[str, Any], step: Step, operands: list[Shards]) -> list[Shards]:
+            permute = replace(step, name="ppermute", params=params)
+            return evaluate(permute, evaluate(step, operands, self._devices), self._devices)
+
+        step = group[0]
+        for axes in () if step.place.backward else zip(step.place.axes):
+            for pairs, text in _neighbours(step.place.mesh, axes):
+                rewrites: dict[Step, Rewrite] = dict.fromkeys(group, partial(rewrite, {"axes": axes, "perm": pairs}))
+                call = f"jax.lax.ppermute(..., {edits.spelt(axes)}, {text})"
+                yield CandidateFix("not_sent", step, axes, rewrites, instead=call)
 
     def _other_offset(self, group: list[Step]) -> Iterator[CandidateFix]:
         """An index that is off by one, or that is not where the device's shard starts."""
         step, mesh = group[0], group[0].place.mesh
-        starts = dict.fromkeys((axes, length) for (_, length), axes in self._walk.draws.shardings.items())
-        if step.name == "axis_index":
-            options = [group]
-        elif step.name in _TAKES_OFFSETS and not self._is_sound(step):
-            operands = zip(*([producer for _, producer in self._walk.operands[one]] for one in group), strict=False)
-            constants = {one for one in self._walk.indices if one.name == "constant"}
-            options = [[one for one in made if one and one in constants] for made in operands]
-        else:
+        if self._is_sound(step) or step.name not in (*_TAKES_OFFSETS, *_OR_EQUAL, "axis_index"):
             return
-        for made in filter(None, options):
-            is_start = step.name == "axis_index" or (step.name.startswith("dynamic") and not made[0].params["value"])
-            for axes, length in starts if is_start else ():
-                shards = [np.asarray(mesh.index(device, axes) * length, np.int32) for device in range(self._devices)]
-                rewrites: dict[Step, Rewrite] = dict.fromkeys(made, partial(_always, shards))
-                yield CandidateFix("wrong_offset", made[0], axes, rewrites)
-            for by in (-1, 1):
-                rewrites = dict.fromkeys(made, partial(self._shifted, by))
-                yield CandidateFix("wrong_offset", made[0], (), rewrites, instead=f"{by:+}")
+        operands = zip(*([producer for _, producer in self._walk.operands[one]] for one in group), strict=False)
+        indices = [kept for made in operands if (kept := [one for one in made if one and one in self._walk.indices])]
+        if step.name in _OR_EQUAL:
+            if any(one.name != "constant" for made in indices for one in made):
+                rewrites = self._as(group, _OR_EQUAL[step.name])
+                yield CandidateFix("wrong_offset", step, (), rewrites, instead=_OR_EQUAL[step.name])
+            return
+        constants = [made for made in indices if all(one.name == "constant" for one in made)]
+        zeros = [made for made in constants if step.name.startswith("dynamic") and not made[0].params["value"]]
+        starts = dict.fromkeys((axes, length) for (_, length), axes in self._walk.draws.shardings.items())
+        for made, (axes, length) in itertools.product([group] if step.name == "axis_index" else zeros, starts):
+            shards = [np.asarray(mesh.index(device, axes) * length, np.int32) for device in range(self._devices)]
+            yield CandidateFix("wrong_offset", made[0], axes, dict.fromkeys(made, partial(_always, shards)))
+        for made, by in itertools.product(constants, (-1, 1)):
+            rewrites = dict.fromkeys(made, partial(self._shifted, by))
+            yield CandidateFix("wrong_offset", made[0], (), rewrites, instead=f"{by:+}")
 
     def _shifted(self, by: int, step: Step, operands: list[Shards]) -> list[Shards]:
         return [[np.asarray(shard + by, shard.dtype) for shard in evaluate(step, operands, self._devices)[0]]]
@@ -481,6 +496,14 @@ def _axes_combined(step: Step) -> AxisNames:
     if step.name == "leave":
         return tuple(itertools.chain(*dims_of(step.params["spec"])))
     return axes_named(step) if step.name in ("psum", "pmean", "all_gather") else ()
+
+
+def _neighbours(mesh: SimulatedMesh, axes: AxisNames) -> Iterator[tuple[list[tuple[int, int]], str]]:
+    """The pairs that send to the next device or to the one before, round a ring or not, and their code."""
+    ways, size = mesh.ways(axes), f"jax.lax.axis_size({edits.spelt(axes)})"
+    for by, to, senders in ((1, "i + 1", f"{size} - 1"), (-1, "i - 1", f"1, {size}")):
+        yield [(n, (n + by) % ways) for n in range(ways)], f"[(i, ({to}) % {size}) for i in range({size})]"
+        yield [(n, n + by) for n in range(ways) if 0 <= n + by < ways], f"[(i, {to}) for i in range({senders})]"
 
 
 def _always(shards: Shards, _step: Step, _operands: list[Shards]) -> list[Shards]:

@@ -45,7 +45,7 @@ _IN_NUMPY: dict[str, Callable[..., Any]] = {
     "div": np.divide,
     "and": np.bitwise_and,
     "or": np.bitwise_or,
-    **dict.fromkeys(("decide", "psum_gradient"), lambda value: value),
+    **dict.fromkeys(("decide", "carry", "psum_gradient"), lambda value: value),
     "select_n": lambda which, *cases: np.choose(which.astype(np.intp), cases),
 }
 _IN_NUMPY_WITH_PARAMS: dict[str, Callable[[dict[str, Any], list[Array]], Array]] = {

@@ -95,7 +95,7 @@ class _StepReader:
         # JAX lifts a closed-over array to the top. It becomes a step only where it is used, and so gets that line.
         self._constants: dict[int, Array] = {}
 
-    def body(self, graph: Graph, place: Place, *, scanned: int = 0, decides: bool = False) -> Body:
+    def body(self, graph: Graph, place: Place, *, carried: int = 0, scanned: int = 0, decides: bool = False) -> Body:
         around, self._steps = self._steps, []
         inputs = [next(self._slots) for _ in graph.inputs]
         whole = len(inputs) - scanned
@@ -104,6 +104,9 @@ class _StepReader:
         if decides:
             outputs = self._add("decide", outputs, place)
         outputs = [self._made(slot, place) for slot in outputs]
+        made = {slot: step.place for step in self._steps for slot in step.outputs}
+        for position, slot in enumerate(outputs[:carried] if place.manual else ()):  # where a ring passes it on
+            outputs[position] = self._add("carry", [slot], made.get(slot, place), position=position)[0]
         steps, self._steps = self._steps, around
         return Body(inputs, _needed(_with_pmeans(steps), outputs), outputs)
 
@@ -142,7 +145,7 @@ class _StepReader:
         if name == "scan":
             consts, carry, stacked = scan_operands(node.eqn, inputs)
             params = params | {"consts": len(consts), "carry": len(carry)}
-            bodies = [self.body(node.bodies[0], place, scanned=len(stacked))]
+            bodies = [self.body(node.bodies[0], place, carried=len(carry), scanned=len(stacked))]
         elif name == "while":
             bodies = [self.body(node.bodies[0], place, decides=True), self.body(node.bodies[1], place)]
         elif name == "cond":

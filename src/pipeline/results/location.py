@@ -21,6 +21,7 @@ Cause = Literal[
     "wrong_direction",
     "wrong_spec",
     "wrong_pairs",
+    "not_sent",
     "wrong_offset",
     "wrong_order",
     "misplaced",

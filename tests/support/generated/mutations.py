@@ -86,9 +86,13 @@ def lines_at_fault(text, line):
         names = (node for statement in statements for node in ast.walk(statement) if isinstance(node, ast.Name))
         return [node.lineno for node in names if node.id == name and isinstance(node.ctx, use)]
 
-    made = [number for number in lines_with(value.id, ast.Store) if number < line][-1:]
-    if isinstance(mutated, ast.Return):  # a helper that now does nothing: its calls
+    def making(name, before):
+        return [number for number in lines_with(name, ast.Store) if number < before][-1:]
+
+    made = making(value.id, line)
+    if isinstance(mutated, ast.Return):  # a helper that now does nothing: its calls, and what they are given
         helper = max((n for n in ast.parse(text).body if n.lineno < line), key=lambda node: node.lineno)
-        return {line, *made, *lines_with(helper.name, ast.Load)}
+        calls = lines_with(helper.name, ast.Load)
+        return {line, *calls, *(number for call in calls for number in making(value.id, call))}
     used = [number for number in lines_with(ast.unparse(mutated.targets[0]), ast.Load) if number > line][:1]
     return {line, *made, *used}

@@ -12,6 +12,7 @@ _ALONG_SHARDED_DIMENSION = {
     "concatenate": "pipeline.ops.concatenate",
 }
 _REDUCTIONS = {"psum": "sum", "pmean": "mean", "pmax": "maximum", "pmin": "minimum"}
+_COMPARISONS: dict[str | None, str] = {"lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _REPLICATING = "jax.lax.with_sharding_constraint(..., P())"
 
 
@@ -113,9 +114,15 @@ def _in_the_text(fault: Fault) -> tuple[str, str, str | None]:
             return f"The ppermute at {fault['source']} does not send to the neighbours meant.", "Give it {}.", instead
         case "wrong_pairs":
             return f"A ppermute at {fault['source']} moves what is in its place already.", "Remove it.", None
+        case "not_sent":
+            cause = f"The value from {fault['source']} stays on its device, but a neighbour along {axes} needs it."
+            return cause, "Send it with {}.", instead
+        case "wrong_offset" if instead in _COMPARISONS:
+            return f"{line} has a bound that is off by 1.", f"Compare with `{_COMPARISONS[instead]}`.", None
+        case "wrong_offset" if instead and name == "slice":
+            return f"{line} takes a slice that is off by {instead[1:]}.", f"Move it by {instead}.", None
         case "wrong_offset" if instead:
-            what = "takes a slice" if name == "slice" else "has an index"
-            return f"{line} {what} that is off by {instead[1:]}.", f"Move it by {instead}.", None
+            return f"{line} has an index that is off by 1.", "Correct the number that it is computed with.", None
         case "wrong_offset":
             cause = f"{line} has an offset that is not where this device's shard starts along {axes}."
             return cause, "That is {}.", f"jax.lax.axis_index({axes}) * shard_length"
