@@ -95,6 +95,7 @@ def test_xlb_with_a_halo_sent(tmp_path, fault, call):
     env = planted(tmp_path, "xlb", "xlb/distribute/distribute.py", text, sent[fault])
     point = checked(tmp_path, "xlb", HERE / "programs/xlb_cavity.py", env=env, keys=[f"call={call}"])
     assert point["status"] == "wrong", point["reason"]
+    assert point["findings"][0]["source"].startswith("xlb/distribute/distribute.py:"), point["findings"][0]
 
 
 def test_brax(tmp_path):

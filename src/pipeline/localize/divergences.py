@@ -132,8 +132,8 @@ class Lockstep:
                 shards[:] = Form(dims).shards_of(wholes[0], mesh, len(shards))
         from_data = step.name in DRAWS or any(note.from_data for note in operands)
         form, noise = self._form(event, event.result.shards, wholes, operands)
-        if form and {"pmax", "pmin"} & {*dict(form.owed)} and _come_from_wrong_data(operands):
-            form = None  # among values that are wrong, the largest may be the right one by chance
+        if form and {"pmax", "pmin"} & {*dict(form.owed)} and (not from_data or _come_from_wrong_data(operands)):
+            form = None  # among indices, or values that are wrong, the largest may be the right one by chance
         if step.name in DRAWS:
             counterpart = wholes[0] if wholes and self._counterparts.against == "one_device" else None
             divergence = self._divergence(event, wholes, operands, 0.0) if form is None else None

@@ -48,10 +48,11 @@ class _State:
         found = {one.step: one for position in self.wrong for one in self.walk.notes[position].departures}
         return self.walk.ranked(found.values())
 
-    def is_only_gradient(self, outputs: list[int]) -> bool:
-        """Whether each of them comes through a backward pass."""
+    @cached_property
+    def gradients(self) -> set[int]:
+        """The outputs that come through a backward pass."""
         backward = sum(step.bit for step in self.walk.operands if step.place.backward)
-        return all(n < len(self.walk.outputs) and self.walk.outputs[n].history & backward for n in outputs)
+        return {position for position, value in enumerate(self.walk.outputs) if value.history & backward}
 
     def led_through(self, step: Step) -> bool:
         return any(self.walk.outputs[position].history & step.bit for position in self.wrong)
@@ -177,7 +178,7 @@ class FaultFinder:
         except (TypeError, ValueError, IndexError):  # the changed shapes do not go together
             return list(range(len(case.results) + 1))
 
-    def _holds(self, fixes: Sequence[CandidateFix]) -> bool:
+    def _holds(self, fixes: Sequence[CandidateFix], but_for: Collection[int] = ()) -> bool:
         """On the varied inputs and through every iteration too. On the given ones a wrong fix can pass by chance."""
         case = self._case
         right = self._right_reference or (case.single() if self._has_one_device else None)
@@ -186,9 +187,9 @@ class FaultFinder:
         for number, vary in enumerate(case.variations()):
             if right and number not in self._varied:
                 self._varied[number] = replace(case, inputs=vary(list(case.inputs))).answered_by(right)
-            if self._wrong_with(fixes, self._varied[number]):
+            if set(self._wrong_with(fixes, self._varied[number])) - set(but_for):
                 return False
-        return not (self._in_full and self._wrong_with(fixes, self._in_full))
+        return bool(but_for) or not (self._in_full and self._wrong_with(fixes, self._in_full))
 
     def _fixed(self, state: _State, misplacing: list[Step]) -> tuple[list[CandidateFix], bool]:
         """The fewest fixes that were found to make the result right; or else one whose cause is evident."""
@@ -213,7 +214,7 @@ class FaultFinder:
         departures, taken = state.departures, {step for one in state.fixes for step in (*one.rewrites, *one.given)}
         proposed = CandidateFixes(state.walk, steps, departures, misplacing, self._case.devices)
         new = (one for one in proposed if taken.isdisjoint([*one.rewrites, *one.given]))
-        if state.fixes and state.is_only_gradient(state.wrong) and not state.fixes[0].step.place.backward:
+        if state.fixes and state.gradients >= {*state.wrong} and not state.fixes[0].step.place.backward:
             new = (one for one in new if one.is_derived_from(state.fixes[-1]))
         tried = []
         for fix in itertools.islice(new, _MOST_TRIALS):
@@ -222,10 +223,10 @@ class FaultFinder:
                 self._found.append(fix)
             wrong = self._wrong_with(fixes)
             # A fix changes the gradient too, but the simulator has that of the old text.
-            mends_forward = bool(wrong) and state.is_only_gradient(wrong) and not state.is_only_gradient(state.wrong)
+            mends_forward = state.gradients >= {*wrong} and not state.gradients >= {*state.wrong}
             if not wrong or mends_forward:
                 self._found.append(fixes[0])
-                if wrong or self._holds(fixes):
+                if self._holds(fixes, but_for=state.gradients if wrong else ()):
                     return _State(fixes, self._compare(fixes) if wrong else state.walk, wrong)
                 self._found.pop()
             elif len(wrong) <= len(self._case.results) and (first or len(wrong) < len(state.wrong)):
