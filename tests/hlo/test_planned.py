@@ -100,6 +100,12 @@ def test_closed_over_arrays_and_unread_inputs_take_memory(target):
     assert unread.record["memory"]["unsharded_bytes"] == pytest.approx(12 * MIB, rel=0.01)
 
 
+def test_a_donated_input_that_is_never_read_keeps_its_memory():
+    result = planned(lambda old, x: 2 * x, ROWS, ROWS, in_specs=(P("x"), P("x")), donate=0)
+    assert needed_mib(result) == pytest.approx(1.5, abs=0.01)
+    assert ["never read" in finding["message"] for finding in result.findings] == [True]
+
+
 def test_the_parts_of_the_peak_add_up_for_packed_types():
     needed_mib(planned(lambda x: x.astype("bfloat16").sum(0), jax.ShapeDtypeStruct((8192, 1024), "int4")))
 

@@ -31,7 +31,7 @@ def begin(folder: SweepFolder, notes: list[str], publisher: Publisher) -> int:
         f"{w.name} has no IN_SPECS: {w.default_specs}." for w in manifest.workloads.values() if w.default_specs
     ]:
         say(note)
-    if manifest.planning and config.cluster.kind == "slurm":
+    if manifest.planning and config.cluster.kind == "slurm" and not any(point.sought for point in manifest.points):
         _show_jobs_of_a_run(folder)
     try:
         return detach(folder, supervisor) if config.detach else follow(folder, supervisor, publisher=publisher)

@@ -25,7 +25,12 @@ def detect(record: Record) -> Iterator[Diagnosis]:
         return
     largest, source = max(unused, key=shard_bytes), line_of("donation_unused", record)
     output = _successor(largest, record)
-    if output is None:
+    if _has_a_free_twin(largest, record):
+        why, otherwise = (
+            "it is never read, so JAX does not hand it over",
+            "Delete it before the call, and do not pass it.",
+        )
+    elif output is None:
         why, otherwise = "no output of its shape and dtype is left for it", "Return its new value, or do not donate it."
     elif output["dtype"] != largest["dtype"]:
         why, otherwise = f"it is {largest['dtype']} and {output['path']} is {output['dtype']}", "Give both one dtype."
@@ -52,6 +57,16 @@ def propose(bench: "Workbench") -> Iterator[Proposal]:
 def _unused(record: Record) -> list[ArrayInfo]:
     unused = [leaf for leaf in record["inputs"] or [] if leaf.get("donation") == "unused"]
     return unused if sum(map(shard_bytes, unused)) >= _WORTH_DONATING * held_bytes(record) else []
+
+
+def _has_a_free_twin(donated: ArrayInfo, record: Record) -> bool:
+    """An output that could take its buffer, and has no other input's."""
+
+    def is_twin(leaf: ArrayInfo) -> bool:
+        return (leaf["shape"], leaf["dtype"], leaf["spec"]) == (donated["shape"], donated["dtype"], donated["spec"])
+
+    taken = sum(is_twin(leaf) for leaf in record["inputs"] or [] if leaf["donation"] == "reused")
+    return sum(map(is_twin, record["outputs"] or [])) > taken
 
 
 def _successor(donated: ArrayInfo, record: Record) -> ArrayInfo | None:
