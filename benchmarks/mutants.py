@@ -43,9 +43,12 @@ def outcomes(seed: int, folder: Path) -> list[str]:
     found = [f"right {right['status']}", f"{'fault' if sample.changes_function else 'right'} {mutant['status']}"]
     line = mutants.line_named(mutant)
     if found[1] == "fault wrong":
-        found.append("line right" if line in sample.lines else "line wrong")
-        if (holds := mutants.edit_holds(sample, mutant)) is not None:
-            found.append("edit right" if holds else "edit wrong")
+        holds = mutants.edit_holds(sample, mutant)
+        # A sum that is missing can be taken at several lines, of which only the mutated one counts as right.
+        found.append(
+            "line right" if line in sample.lines else "line other, with a right edit" if holds else "line wrong"
+        )
+        found += [] if holds is None else ["edit right" if holds else "edit wrong"]
     facts = [sample.kind, sample.dtype, "fresh" if sample.fresh else "trained", *["reference"] * sample.has_reference]
     print(
         f"{seed:>5} {' '.join(facts)}, {sample.mutation.kind} at {sample.mutation.line}: {', '.join(found)}"

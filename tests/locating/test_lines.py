@@ -16,6 +16,7 @@ def test_a_bug_has_its_line_its_cause_and_a_remedy(name, tmp_path):
     assert finding(record)["source_text"].endswith("# fault")
     assert [fault["cause"] for fault in record["location"]["faults"]] == [bug.cause]
     assert record["location"]["mended"]
+    assert not any(edit["shared"] for edit in record["location"]["faults"][0]["edits"])
     assert measured(remedied(bug.text, record, bug.by_hand), tmp_path / "after", bug.strategy)["status"] == bug.after
 
 

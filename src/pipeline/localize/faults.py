@@ -294,7 +294,9 @@ class FaultFinder:
     def _is_shared(self, change: edits.Replacement) -> bool:
         bodies = filter(None, (trace() for trace in self._case.references))
         outside = (step for body in bodies for step in body.walk() if not step.place.manual and step.name != "leave")
-        return any(change.span in step.place.stack for step in outside)
+        # On one device a shard_map may have been inlined, where a collective still does no harm.
+        maps = {span for step in self._case.sharded().walk() if step.name == "enter" for span in step.place.stack[:1]}
+        return any(change.span in step.place.stack and maps.isdisjoint(step.place.stack) for step in outside)
 
 
 class _Nothing:
