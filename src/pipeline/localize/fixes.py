@@ -74,6 +74,9 @@ class CandidateFixes:
     def _proposed(self) -> Iterator[CandidateFix]:
         if self._misplacing:
             through = reduce(operator.or_, (self._walk.histories[step] for step in self._misplacing))
+            for departure in self._departures:  # in what says where the elements go
+                if departure.step.bit & through and departure.step.name not in MOVES:
+                    yield from self._local(departure)
             indices = [step for step in self._steps if step.bit & through and step.name not in MOVES]
             yield from self._at([*self._misplacing, *(step for step in indices if not self._is_sound(step))])
             for group in self._groups(step for step in self._misplacing if step.name in ("slice", "gather")):
