@@ -174,3 +174,17 @@ def test_a_sign_or_an_integer_may_round_the_other_way_and_excuses_no_other_eleme
 def test_beside_an_expected_nan_the_finite_rest_decides(mean, status, tmp_path):
     body = f"fn = lambda x, w: ({mean}, jnp.float32(jnp.nan))\nEXPECTED = ['not_finite']"
     assert measured(program(body), tmp_path)["status"] == status
+
+
+def test_rounding_that_the_program_magnifies_is_no_fault_of_the_compiler(tmp_path):
+    record = measured(program(TIED) + "choose = lambda scores: lax.bitcast_convert_type(scores, jnp.int32)", tmp_path)
+    assert (record["status"], record["location"]) == ("unchecked", None)
+
+
+@pytest.mark.parametrize(("times", "status"), [(-1, "unchecked"), (-2, "wrong")])
+def test_an_eigenvector_may_have_either_sign_but_no_other_length(times, status, tmp_path):
+    body = f"""
+        fn = lambda x, w: jnp.linalg.eigh(x.T @ x)[1]
+        VARIANTS = {{"other": {{"fn": lambda x, w: fn(x, w).at[:, 2].multiply({times})}}}}
+    """
+    assert measured(program(body), tmp_path, "other")["status"] == status

@@ -137,6 +137,11 @@ class _StepReader:
             return [self._add("psum_gradient", [slot], place)[0] for slot in inputs]
         if name in _UNCHANGED:
             return inputs
+        given = self._constants.get(inputs[0]) if name == "convert_element_type" else None
+        if given is not None and given.dtype.kind == np.dtype(params["new_dtype"]).kind == "i":
+            # Some versions of JAX convert an index that is a literal, and others do not.
+            self._constants[slot := next(self._slots)] = given.astype(params["new_dtype"])
+            return [slot]
         if name == "custom_partitioning":
             return self._inline(node.bodies[0], inputs, place)
         if name == "shard_map":
