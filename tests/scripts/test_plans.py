@@ -164,3 +164,16 @@ def test_a_function_sees_the_target_only_while_it_is_planned(asks):
     plans = [pipeline.plan(step, x, target=target) for target in ("cpu", "h100", "cpu")]
     assert [bool(plan.record["collectives"]) for plan in plans] == [True, False, True]
     assert (mesh.devices.flat[0].platform, jax.default_backend()) == ("cpu", "cpu")
+
+
+def test_a_workload_sees_the_target_as_it_is_imported(tmp_path):
+    text = """
+        import jax, jax.numpy as jnp
+        ON_GPU = jax.default_backend() == "gpu"
+        def make_inputs(size): return (jnp.ones((size, 8)),)
+        def fn(x): return x * 2 if ON_GPU else jnp.tanh(x @ x.T) @ x
+        IN_SPECS = (jax.P("x"),)
+    """
+    keys = ["target=h100", "devices=4", "size=64", "strategy=jit", f"workload={write(tmp_path / 'asks.py', text)}"]
+    point = sweep("plan", *keys, cwd=tmp_path).point()
+    assert (point["status"], point["collectives"]) == ("planned", []), point["reason"]
