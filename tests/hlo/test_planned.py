@@ -14,7 +14,9 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import pipeline
+from pipeline.program.offline import compiled_for_target
 from pipeline.targets import builtin_target
+from support.h100 import h100_devices
 from support.needs import require_gpu_compiler
 from support.programs import mesh_of
 
@@ -142,3 +144,12 @@ def test_a_plan_needs_no_jax_platforms():
     code = "import jax, pipeline; pipeline.plan(abs, jax.numpy.ones(8), devices=8, target='h100').require()"
     variables = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
     subprocess.run([sys.executable, "-c", code], env=variables, check=True, timeout=120)
+
+
+@pytest.mark.skipif(jax.__version_info__ >= (0, 11), reason="later XLA has no option that sets the tiles")
+def test_a_matmul_whose_tiles_do_not_compile_goes_to_cublas():
+    tiles = "block_m: 128 block_n: 128 block_k: 256 num_stages: 8 num_warps: 8 num_ctas: 1"  # beyond shared memory
+    mesh = mesh_of(h100_devices(1), x=1)
+    matrix = jax.ShapeDtypeStruct((4096, 4096), "bfloat16", sharding=NamedSharding(mesh, P()))
+    compiled = compiled_for_target(jax.jit(jnp.dot).lower(matrix, matrix), {"xla_gpu_override_gemm_autotuner": tiles})
+    assert "__cublas" in compiled.as_text()
