@@ -69,7 +69,7 @@ class _Change:
             along = 0.75 * (along if self.seed % 2 else 1 - along) + 0.25 * self._hash(place, axis) / 2**32
         # Rounded, so that the last bit of a processor's exp2 cannot set two processes apart.
         exponents = np.rint(256 * along)
-        return np.take(_factors(self.octaves / len(self.uneven)), exponents.astype(np.intp))
+        return np.asarray(_factors(self.octaves / len(self.uneven))[exponents.astype(np.intp)])
 
     def _hash(self, place: Array, axis: int) -> Array:
         own = -1 if self.symmetric and axis >= place.ndim - 2 else axis

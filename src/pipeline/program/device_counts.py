@@ -86,7 +86,8 @@ class DeviceCounts:
     @cached_property
     def _their_numbers(self) -> dict[str | None, list[float]]:
         """By line, the factors in the sharded trace."""
-        flow, numbers = Flow(self._sharded), defaultdict(list)
+        flow = Flow(self._sharded)
+        numbers: dict[str | None, list[float]] = defaultdict(list)
         for node in (node for node in self._sharded.walk() if node.name in ("mul", "div")):
             numbers[node.origin.source] += filter(None, map(flow.number, node.operands))
         return numbers
