@@ -6,6 +6,7 @@ JAX itself, and Shardsweep, are still told the truth: what runs meanwhile runs o
 import contextlib
 import functools
 import importlib
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -31,7 +32,6 @@ class Gpu:
 
 
 _POSE = jax.make_user_context(None)  # a part of the key of JAX's caches, which hold traces of the CPU's branches
-_forget_local_devices = xla_bridge.local_devices.cache_clear
 _INSTALLING = threading.Lock()
 _GO_BETWEENS = (xla_bridge.__file__, util.__file__, str(Path(__file__).parent))  # as in jax.default_backend()
 _ANSWERS: dict[tuple[type, str], Callable[[Gpu], object]] = {
@@ -65,7 +65,8 @@ def posing_as(gpu: Gpu) -> Iterator[None]:
         with _POSE(gpu):
             yield
     finally:
-        _forget_local_devices()  # which may be those of "gpu"
+        # It may hold those of "gpu". In a script's process, `devices` has wrapped it.
+        inspect.unwrap(xla_bridge.local_devices, stop=lambda f: hasattr(f, "cache_clear")).cache_clear()
 
 
 def pose_as(gpu: Gpu) -> None:
