@@ -292,11 +292,12 @@ class FaultFinder:
         )
 
     def _is_shared(self, change: edits.Replacement) -> bool:
-        bodies = filter(None, (trace() for trace in self._case.references))
+        """Whether its text also runs outside a shard_map. The last reference may be the program itself, unsharded."""
+        sharded, references = self._case.sharded(), self._case.references
+        is_per_shard = any(step.params.get("of_strategy") for step in sharded.walk())
+        bodies = [sharded, *filter(None, (trace() for trace in (references if is_per_shard else references[:-1])))]
         outside = (step for body in bodies for step in body.walk() if not step.place.manual and step.name != "leave")
-        # On one device a shard_map may have been inlined, where a collective still does no harm.
-        maps = {span for step in self._case.sharded().walk() if step.name == "enter" for span in step.place.stack[:1]}
-        return any(change.span in step.place.stack and maps.isdisjoint(step.place.stack) for step in outside)
+        return any(change.span in step.place.stack for step in outside)
 
 
 class _Nothing:

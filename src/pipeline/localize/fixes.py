@@ -164,7 +164,7 @@ class CandidateFixes:
 
     def _summed_twice(self, group: list[Step]) -> Iterator[CandidateFix]:
         step = group[0]
-        if step.name not in ("psum", "pmean"):
+        if step.name not in ("psum", "pmean") or self._is_sound(step):  # its parts may be equal by chance
             return
         axes, history = axes_named(step), self._walk.repeats[step]
         ways = step.place.mesh.ways(axes) if step.name == "pmean" else 1
@@ -395,8 +395,14 @@ class CandidateFixes:
         if step.name != "ppermute":
             return
         old, back = axes_named(step), [(to, origin) for origin, to in step.params["perm"]]
-        changes = self._changes(group, partial(edits.change_pairs, new="[(to, origin) for origin, to in {}]"))
-        yield CandidateFix("wrong_direction", step, old, self._as(group, perm=back), changes)
+
+        def reversed_pairs(step: Step, operands: list[Shards]) -> list[Shards]:
+            return self._as([step], perm=[pair[::-1] for pair in step.params["perm"]])[step](step, operands)
+
+        along_any_axis = [other for other in self._alike(step) if other.place.backward == step.place.backward]
+        for steps in [group, along_any_axis] if {*map(axes_named, along_any_axis)} != {old} else [group]:
+            changes = self._changes(steps, partial(edits.change_pairs, new="[(to, origin) for origin, to in {}]"))
+            yield CandidateFix("wrong_direction", step, old, dict.fromkeys(steps, reversed_pairs), changes)
         yield CandidateFix("wrong_pairs", step, old, dict.fromkeys(group, lambda _, operands: operands))
         for axes in dict.fromkeys([old, *zip(step.place.axes)]):
             for pairs, text in _neighbours(mesh, axes):

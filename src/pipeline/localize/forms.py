@@ -14,6 +14,8 @@ from pipeline.program.dtypes import epsilon
 from pipeline.results.location import Difference, Edges, Margin
 from pipeline.runtime.outputs import Array
 
+_LEAST_MASK = 1e8
+
 
 @dataclass(frozen=True)
 class Form:
@@ -157,9 +159,15 @@ def is_inexact(array: Array) -> bool:
 
 
 def largest(shards: Shards) -> float:
-    """The greatest finite magnitude."""
-    sizes = (np.abs(shard) for shard in distinct(shards) if shard.dtype != bool)
-    return max((float(np.max(size, initial=0, where=np.isfinite(size))) for size in sizes), default=1.0)
+    """The greatest finite magnitude, but for a mask's stand-in for infinity, beside which anything would agree."""
+    sizes = [np.abs(shard) for shard in distinct(shards) if shard.dtype != bool]
+
+    def greatest(below: float) -> float:
+        return max((float(np.max(size, initial=0, where=size < below)) for size in sizes), default=1.0)
+
+    top = greatest(np.inf)
+    rest = greatest(top / 2) if top >= _LEAST_MASK else top
+    return rest if 0 < rest < top / _LEAST_MASK**0.5 else top
 
 
 def perturbed_by_rounding(array: Array, random: np.random.Generator) -> Array:
@@ -178,8 +186,12 @@ def _agree(shards: Shards, pieces: Shards, allowed: float) -> bool:
     pairs = {(id(shard), id(piece)): (shard, piece) for shard, piece in zip(shards, pieces, strict=True)}
     for shard, piece in pairs.values():
         corner = (slice(4),) * shard.ndim  # most forms fail, and a few elements show it
-        for got, wanted in [(shard[corner], piece[corner])] * (shard.size > 4096) + [(shard, piece)]:
-            if not (got == wanted).all() and (tolerance.distance(np.asarray(got), np.asarray(wanted)) > allowed).any():
+        for ours, theirs in [(shard[corner], piece[corner])] * (shard.size > 4096) + [(shard, piece)]:
+            if (ours == theirs).all():
+                continue
+            got, wanted = np.asarray(ours), np.asarray(theirs)
+            own = 4 * epsilon(wanted.dtype) * tolerance.magnitude(wanted) if is_inexact(wanted) else 0.0
+            if (tolerance.distance(got, wanted) > np.maximum(allowed, own)).any():
                 return False
     return True
 
