@@ -81,7 +81,7 @@ class Generator:
         memories = {key: memory for key, each in self._compiled.items() if (memory := compiled_memory(each))}
         return max((m.total if self.cuts and key is None else m.temporaries for key, m in memories.items()), default=0)
 
-    def __call__(self, *, lend: bool) -> list[jax.Array]:
+    def __call__(self, *, lend: bool = False) -> list[jax.Array]:
         made = iter(self._compiled[None]() if self._traced else ())
         arrays: list[jax.Array] = jax.block_until_ready(
             [self._array(n, made, lend) for n in range(len(self._shardings))]
