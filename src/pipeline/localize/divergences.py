@@ -207,7 +207,7 @@ class Lockstep:
         pooled = self._counterparts.against == "reference"
         if step in self._harmless:
             return note
-        if not note.from_data and (pooled or not shard.shape or step.name == "axis_index"):
+        if not note.from_data and (pooled or not shard.shape or step.name in ("axis_index", "leave")):
             return note  # a count or an offset, which is meant to differ
         mesh, axes = step.place.mesh, step.place.axes
         comparable = any(list(forms.layouts(shard.shape, whole.shape, mesh, axes)) for whole in wholes)
