@@ -132,8 +132,8 @@ class Lockstep:
                 shards[:] = Form(dims).shards_of(wholes[0], mesh, len(shards))
         from_data = step.name in DRAWS or any(note.from_data for note in operands)
         form, noise = self._form(event, event.result.shards, wholes, operands)
-        if form and {"pmax", "pmin"} & {*dict(form.owed)} and (not from_data or _come_from_wrong_data(operands)):
-            form = None  # among indices, or values that are wrong, the largest may be the right one by chance
+        if _is_extreme(form) and _come_from_wrong_data(operands):
+            form = None  # among values that are wrong, the largest may be the right one by chance
         if step.name in DRAWS:
             counterpart = wholes[0] if wholes and self._counterparts.against == "one_device" else None
             divergence = self._divergence(event, wholes, operands, 0.0) if form is None else None
@@ -162,6 +162,10 @@ class Lockstep:
 
     def _remember(self, event: Event, operands: list[Note], wholes: Sequence[Array]) -> None:
         step, walk, shard = event.step, self._walk, event.result.shards[0]
+        # The least of the devices' offsets is one device's, but no pmin is missing there.
+        operands = [
+            Note(from_data=False) if _is_extreme(note.form) and not note.from_data else note for note in operands
+        ]
         walk.operands[step] = [(n.form, value.producer) for n, value in zip(operands, event.operands, strict=True)]
         walk.is_shard[step] = any(whole.shape != shard.shape for whole in wholes)
         walk.histories[step], walk.shapes[step] = event.result.history, shard.shape
@@ -207,7 +211,7 @@ class Lockstep:
         pooled = self._counterparts.against == "reference"
         if step in self._harmless:
             return note
-        if not note.from_data and (pooled or not shard.shape or step.name in ("axis_index", "leave")):
+        if not note.from_data and (pooled or shard.size == 1 or step.name in ("axis_index", "leave")):
             return note  # a count or an offset, which is meant to differ
         mesh, axes = step.place.mesh, step.place.axes
         comparable = any(list(forms.layouts(shard.shape, whole.shape, mesh, axes)) for whole in wholes)
@@ -274,6 +278,10 @@ def _maker(step: Step, form: Form | None, operands: list[Note]) -> Step | None:
         return step
     (maker,) = earlier
     return step if maker.place == step.place and not step.bodies else maker
+
+
+def _is_extreme(form: Form | None) -> bool:
+    return form is not None and not {"pmax", "pmin"}.isdisjoint(dict(form.owed))
 
 
 def _come_from_wrong_data(operands: list[Note]) -> bool:
