@@ -315,7 +315,8 @@ def _suspects(state: _State) -> list[Step]:
     later = [step for step, history in histories.items() if history & first.step.bit and state.led_through(step)]
     end = next((step for step in later if step.name in COLLECTIVES and not step.place.backward), first.step)
     bits = first.unsound | sum(step.bit for step in later if step.bit & histories[end])
-    return [step for step in histories if step.bit & bits]
+    steps = [step for step in histories if step.bit & bits]
+    return [first.step, *steps] if first.step.name in MOVES else steps  # arithmetic only shows what it was given
 
 
 def _rewrites(fixes: Sequence[CandidateFix]) -> dict[Step, Rewrite]:

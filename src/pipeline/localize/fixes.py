@@ -406,7 +406,7 @@ class CandidateFixes:
         yield CandidateFix("wrong_pairs", step, old, dict.fromkeys(group, lambda _, operands: operands))
         for axes in dict.fromkeys([old, *zip(step.place.axes)]):
             for pairs, text in _neighbours(mesh, axes):
-                rewrites = self._as(group, perm=pairs, **{axes_key(step): axes})
+                rewrites = self._as(group, None, perm=pairs, **{axes_key(step): axes})
                 if axes != old and mesh.ways(axes) != mesh.ways(old):
                     yield CandidateFix("wrong_axis", step, old, rewrites, instead=edits.spelt(axes))
                 elif axes == old and set(pairs) not in ({*step.params["perm"]}, {*back}):

@@ -97,7 +97,7 @@ class Location(TypedDict):
     faults: list[Fault]
     mended: bool  # run again with the faults put right, the result was right, on the varied inputs too
     untold: str | None  # why there is no divergence
-    suspects: list[str]  # the lines among which the fault probably is, where no one line is sure
+    suspects: list[str]  # the lines among which the fault probably is, the likeliest first, if none is sure
     edges: Edges | None  # in the first wrong output
 
 
