@@ -316,7 +316,8 @@ def _suspects(state: _State) -> list[Step]:
     end = next((step for step in later if step.name in COLLECTIVES and not step.place.backward), first.step)
     bits = first.unsound | sum(step.bit for step in later if step.bit & histories[end])
     steps = [step for step in histories if step.bit & bits]
-    return [first.step, *steps] if first.step.name in MOVES else steps  # arithmetic only shows what it was given
+    picks = first.step.name in ("slice", "dynamic_slice", "gather")  # any other step only shows what it was given
+    return [first.step, *steps] if picks else steps
 
 
 def _rewrites(fixes: Sequence[CandidateFix]) -> dict[Step, Rewrite]:
