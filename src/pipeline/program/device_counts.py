@@ -69,9 +69,9 @@ class DeviceCounts:
             yield line, _Recount({**self._of_indices, **numbers}).apply(self.alone)
 
     def _without_count(self, node: Node, literal: Variable) -> float | None:
-        """None unless the factor may hold a count of devices. A mean's own divisor does not."""
+        """None unless the factor may hold a count of devices. A mean's own divisor does not, nor `pmean`'s 1."""
         number, theirs = self._flow.number(literal), self._their_numbers[node.origin.source]
-        if not number or _among(max(number, 1 / number), self._terms(node.origin.source)):
+        if not number or _among(max(number, 1 / number), {1, *self._terms(node.origin.source)}):
             return None
         rests = [1] if _among(number, theirs) else theirs
         counts = (n**power for n in self._counts for power in (1, -1))
