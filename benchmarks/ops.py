@@ -15,8 +15,10 @@ from harness import ratio, report
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+import pipeline
 from pipeline import ops
 from pipeline.hlo.collectives import read_collectives
+from pipeline.results.records import sent_bytes
 from pipeline.wording import format_bytes
 
 COLUMNS = 64
@@ -126,6 +128,20 @@ def along_split_axes(split, _replicated):
             yield ratio(f"{name}: bytes sent at 16 MB / at 1 MB", *growth, "<", 1.001, format_bytes)
 
 
+def stencil(_split, _replicated):
+    def laplacian(p):
+        return p[:-2, 1:-1, 1:-1] + p[2:, 1:-1, 1:-1] + p[1:-1, :-2, 1:-1] + p[1:-1, 2:, 1:-1] - 4 * p[1:-1, 1:-1, 1:-1]
+
+    field = jax.ShapeDtypeStruct((1024,) * 3, jnp.float32)
+    naive, ours = (
+        pipeline.plan(step, field, devices=64, target="h100", in_specs=(P("x"),)).record
+        for step in (lambda u: laplacian(jnp.pad(u, 1)), lambda u: ops.stencil(laplacian, u, width=1, sharding=P("x")))
+    )
+    times = (record["predicted"]["time_s"] for record in (naive, ours))
+    yield ratio("stencil: predicted speed-up over jnp.pad on 64 H100s", *times, ">=", 10)
+    yield ratio("stencil: bytes sent / two planes", sent_bytes(ours), 2 * 4 * 1024**2, "<", 1.001, format_bytes)
+
+
 def shard(split, replicated):
     even, padded = table(64 * ROWS_PER_MB, split), ops.shard(table(64 * ROWS_PER_MB + 1, replicated), split)
     mean = jax.jit(lambda x: x.mean())
@@ -153,7 +169,7 @@ def main():
     jax.config.update("jax_num_cpu_devices", 4)
     mesh = Mesh(np.array(jax.devices()), ("x",))
     shardings = NamedSharding(mesh, P("x")), NamedSharding(mesh, P())
-    benchmarks = updates, assemble, concatenate, along_split_axes, shard, map_
+    benchmarks = updates, assemble, concatenate, along_split_axes, stencil, shard, map_
     return report(figure for each in benchmarks for figure in each(*shardings))
 
 

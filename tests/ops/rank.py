@@ -29,6 +29,9 @@ def along_split_axes():
     whole = np.float32([3, 1, 4, 1, 5, 9, 2, 5])
     assert_same(ops.cumsum(whole, sharding=rows()), whole.cumsum(), rows())
     assert_same(ops.top_k(whole, 3, sharding=rows())[1], np.int32([5, 4, 7]))
+    assert_same(ops.stencil(jnp.diff, whole, width=(1, 0), sharding=rows()), np.diff(whole, prepend=np.float32(0)))
+    written = ops.update_slice(whole.reshape(4, 2), -whole[:4, None], [0, 1, 1, 0], axis=1, sharding=rows())
+    assert_same(written, np.float32([[-3, 1], [4, -1], [5, -4], [-1, 5]]), rows())
     assert_same(ops.fftn(whole, sharding=rows()), np.fft.fft(whole), rows(), rtol=1e-5)
 
 

@@ -81,6 +81,27 @@ def test_an_update_split_like_x_stays_where_it_is(target):
     assert target.compile(lambda x, v: ops.at(x, sharding)[:, 3:5].set(v), x, v)[1] == []
 
 
+def test_a_start_for_each_row_writes_in_place_with_no_collective(target):
+    sharding = target.sharding(P("x", None, "y"), (2, 2))
+    cache, new = (struct((8, length, 4, 64), sharding) for length in (4096, 8))
+    compiled, collectives = target.compile(
+        lambda *given: ops.update_slice(*given, axis=1, sharding=sharding),
+        *(cache, new, struct((8,), sharding, P("x"), np.int32)),
+        donate_argnums=0,
+    )
+    assert collectives == []
+    assert compiled.memory_analysis().temp_size_in_bytes < 0.01 * 4 * cache.size
+
+
+@pytest.mark.parametrize("mode", ["constant", "wrap", "reflect"])
+def test_a_stencil_sends_its_halo_with_the_corners_and_nothing_else(target, mode):
+    x = struct((256, 128, 8), target.sharding(P("x", "y"), (2, 2)))
+    options = {"width": 2, "mode": mode, "sharding": x.sharding}
+    _, collectives = target.compile(lambda x: ops.stencil(lambda p: p[4:, 4:, 4:] + p[:-4, :-4, :-4], x, **options), x)
+    assert {collective["kind"] for collective in collectives} == {"collective-permute"}
+    assert 0 < sent(collectives) <= 4 * 8 * (132 * 68 - 128 * 64)
+
+
 @pytest.mark.parametrize("lengths", [(1024, 1024), (1024, 256, 12)])
 def test_concatenate_sends_at_most_one_block_and_less_than_jnp(target, lengths):
     sharding = target.sharding(P("x"))

@@ -4,6 +4,7 @@ at, update_slice   write into a sharded array without gathering it
 assemble           one array from per-device pieces, on the same buffers
 concatenate        join along a sharded axis, sending each element at most once
 cumsum, top_k      along a sharded axis, sending bytes that do not grow with it
+halo, stencil      pad each shard with its neighbours' edges; apply a function to those
 fftn, ifftn        along sharded axes, without gathering the array
 shard, Padded      any length on any number of devices
 map                a function over any number of items, divided evenly or from a queue
@@ -13,6 +14,7 @@ from pipeline.ops.assembly import assemble
 from pipeline.ops.concatenation import concatenate
 from pipeline.ops.cumulative import cumsum
 from pipeline.ops.fourier import fftn, ifftn
+from pipeline.ops.halos import halo, stencil
 from pipeline.ops.largest import top_k
 from pipeline.ops.mapping import map
 from pipeline.ops.padded import Padded, shard
@@ -25,9 +27,11 @@ __all__ = [
     "concatenate",
     "cumsum",
     "fftn",
+    "halo",
     "ifftn",
     "map",
     "shard",
+    "stencil",
     "top_k",
     "update_slice",
 ]

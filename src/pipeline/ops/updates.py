@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from pipeline.ops.indexing import FullSlice, Selection, StridedSlice, index_operand, select
+from pipeline.ops.indexing import FullSlice, Selection, StridedSlice, as_index_dtype, index_operand, select
 from pipeline.ops.shard_update import Mode, update_shard
 from pipeline.ops.spmd import CACHED_PROGRAMS, as_array, constrained, per_shard, placed, program, with_tiling
 from pipeline.ops.tiling import ShardingLike, Tiling, checked_axis, spec_of
@@ -32,11 +32,19 @@ def at(x: ArrayLike, sharding: ShardingLike | None = None) -> "Indexable":
 
 
 def update_slice(
-    x: ArrayLike, v: ArrayLike, start: ArrayLike, *, axis: int = 0, sharding: ShardingLike | None = None
+    x: ArrayLike,
+    v: ArrayLike,
+    start: ArrayLike,
+    *,
+    axis: int = 0,
+    batch_axis: int = 0,
+    sharding: ShardingLike | None = None,
 ) -> jax.Array:
     """`lax.dynamic_update_slice_in_dim` for a sharded array. It makes the promises of `at`.
 
     `start` may be traced. A negative one counts from the end, and it is then clamped so that `v` fits.
+    It may be a vector, with a start for each index of `batch_axis`, as for a KV cache. `v` is then as long as `x` in
+    every axis but `axis`.
     """
     array, tiling = with_tiling(x, sharding, "update_slice")
     update = as_array(v)
@@ -48,7 +56,7 @@ def update_slice(
         )
     first = start if type(start) is int else as_array(start)
     if np.ndim(first):
-        raise ValueError(f"start must be one integer, the position along axis {axis}; it has shape {np.shape(first)}.")
+        return _update_rows(array, update, first, axis, checked_axis(batch_axis, array.ndim), tiling)
 
     axes, operands = [], []
     for other, (count, length) in enumerate(zip(update.shape, array.shape, strict=True)):
@@ -57,6 +65,46 @@ def update_slice(
         operands.append(None if count == length else operand)
     selection = Selection(tuple(axes), update.shape, tuple(range(array.ndim)))
     return Indexed(array, tiling, selection, tuple(operands)).set(update)
+
+
+def _update_rows(x: Any, v: Any, starts: Any, axis: int, batch_axis: int, tiling: Tiling) -> jax.Array:
+    if batch_axis == axis or starts.shape != (x.shape[batch_axis],):
+        raise ValueError(
+            f"start must be one integer, the position along axis {axis}, or one for each index of another axis, "
+            f"batch_axis; it has shape {starts.shape}, and batch_axis={batch_axis} has length {x.shape[batch_axis]}."
+        )
+    if not jnp.issubdtype(starts.dtype, jnp.integer):
+        raise TypeError(f"start must hold integers, not {starts.dtype}.")
+    if any(v.shape[other] != x.shape[other] for other in range(x.ndim) if other != axis):
+        raise ValueError(f"an update of shape {v.shape} for each row of {x.shape} may be shorter only in axis {axis}.")
+    write, length = _row_writer(tiling, axis, batch_axis), x.shape[axis]
+    result: jax.Array = write(placed(x, tiling.sharding), _checked_update(v, x, "set"), index_operand(starts, length))
+    return result
+
+
+@functools.lru_cache(CACHED_PROGRAMS)
+def _row_writer(tiling: Tiling, axis: int, batch_axis: int) -> Callable[..., Any]:
+    along = axis - (batch_axis < axis)  # in a row
+
+    def write_row(row: jax.Array, update: jax.Array, start: jax.Array) -> jax.Array:
+        length, count = row.shape[along], update.shape[along]
+        total = length * tiling.shards(axis)
+        start = as_index_dtype(start, total, jnp)
+        start = jnp.clip(jnp.where(start < 0, start + total, start), 0, total - count)
+        if length == total:
+            return jax.lax.dynamic_update_slice_in_dim(row, update, start, along)
+        places = start + jnp.arange(count) - length * tiling.shard_index(axis)
+        return row.at[(*[slice(None)] * along, jnp.where(places < 0, length, places))].set(update, mode="drop")
+
+    def write(x: jax.Array, update: jax.Array, starts: jax.Array) -> Any:
+        if not update.size:
+            return constrained(x, tiling.sharding)
+        partitions = [() if other == axis else names for other, names in enumerate(tiling.partitions)]
+        in_specs = (tiling.spec, spec_of(partitions), spec_of([partitions[batch_axis]]))
+        local = jax.vmap(write_row, (batch_axis, batch_axis, 0), batch_axis)
+        return per_shard(local, tiling.mesh, in_specs, tiling.spec)(x, update.astype(x.dtype), starts)
+
+    return program(write, tiling.sharding, tiling.mesh)
 
 
 @dataclass(frozen=True, eq=False)
