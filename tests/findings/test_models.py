@@ -20,14 +20,14 @@ NNX_LM = Path(__file__).parents[1] / "workloads" / "nnx_lm"
 def test_a_flax_model_on_h100s_has_patterns_and_its_memory_by_subtree_and_line(monkeypatch):
     require_gpu_compiler()
     monkeypatch.syspath_prepend(NNX_LM)
-    monkeypatch.setattr(FixTrials, "_compiled", lambda *_: pytest.fail("a clean point was compiled again"))
+    monkeypatch.setattr(FixTrials, "_compiled", lambda *_: pytest.fail("a point with no fix was compiled again"))
     names = runpy.run_path(str(NNX_LM / "bench" / "big.py"))
     options = {key: names[key.upper()] for key in ("in_specs", "out_specs", "donate")}
     shapes = jax.eval_shape(lambda: names["make_inputs"](64))
     record = pipeline.plan(
         names["fn"], *shapes, devices=8, target="h100", mesh={"data": 4, "model": 2}, **options
     ).record
-    assert record["findings"] == []
+    assert [finding["code"] for finding in record["findings"]] == ["attention_scores"]
 
     traffic = record["traffic"]
     assert (traffic[0]["pattern"], traffic[0]["mesh_axes"]) == ("tensor_parallel", ["model"])

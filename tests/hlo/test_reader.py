@@ -80,6 +80,8 @@ def test_a_whole_record():
             "use": None,
             "part_of_input": None,
             "rebuilds_axis": False,
+            "excess": None,
+            "needed": None,
         }
     ]
 

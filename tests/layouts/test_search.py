@@ -60,7 +60,7 @@ def test_the_best_come_first_and_beat_a_poor_layout(on_h100s):
     times = [each.record["predicted"]["time_s"] for each in (*on_h100s, on_h100s.own)]
     assert times == sorted(times)
     assert [each.record["strategy"] for each in on_h100s] == ["found_1", "found_2", "found_3"]
-    assert "x:0" in on_h100s[0].layout.split["x"]
+    assert "x:0" in on_h100s[0].layout.split["data"]
 
 
 def test_state_keeps_its_layout_and_its_buffers(on_h100s):
@@ -151,7 +151,7 @@ def test_a_shard_map_stays_as_it_is():
 )
 def test_it_says_when_there_is_nothing_to_gain(fn, argument, said):
     best, *_ = results = pipeline.search(fn, argument, devices=4, keep=1)
-    assert (best.status, best.layout.split, best.sentence) == ("planned", {}, "nothing split")
+    assert (best.status, best.layout.split, best.sentence) == ("planned", {}, "mesh data=4; inputs replicated")
     assert said in results.notes[0]
     assert_right(best.apply(fn), fn, filled(argument))
 

@@ -1,5 +1,6 @@
 """`python -m pipeline search`, and the workload that it writes."""
 
+import html
 import runpy
 import signal
 import subprocess
@@ -53,10 +54,11 @@ def test_what_is_found_is_planned_beside_the_own_layout_which_need_not_fit(searc
         ("found_2", "planned"),
         ("jit", "planned"),
     ]
-    assert (first["layout"]["split"], first["throughput"]["per_call"], own["layout"]) == ({"x": ["x:0"]}, 4096, None)
+    assert (first["layout"]["split"], first["throughput"]["per_call"], own["layout"]) == ({"data": ["x:0"]}, 4096, None)
     assert [finding["code"] for finding in own["findings"]].count("wont_fit") == 1
     for text in (searched.stdout, (searched.folder / "report.html").read_text()):
-        assert first["layout"]["sentence"] in text
+        for shown in (first["layout"]["sentence"], *first["layout"]["code"].split("\n")):
+            assert shown in html.unescape(text)
 
 
 def test_the_file_of_layouts_is_a_workload_for_other_sizes_and_parameters(searched, tmp_path):
@@ -74,7 +76,7 @@ def test_the_file_of_layouts_holds_no_secret(searched):
 def test_the_file_of_layouts_runs_from_the_command_line(searched, tmp_path):
     settings = "devices=2", "size=8", "strategy=found_1", "params.width=4"
     ran = sweep(f"workload={searched.folder / 'layouts.py'}", *settings, cwd=tmp_path)
-    assert (ran.status, ran.point()["status"], ran.point()["mesh"]) == (0, "ok", {"x": 2}), ran
+    assert (ran.status, ran.point()["status"], ran.point()["mesh"]) == (0, "ok", {"data": 2}), ran
 
 
 def test_the_file_of_layouts_serves_a_program_of_ones_own(searched, monkeypatch):
@@ -89,7 +91,7 @@ def test_ctrl_c_keeps_what_was_found(tmp_path):
     settings = f"workload={workload_in(tmp_path)}", "devices=8", "search.keep=100", "tracking.uri=none", "out=out"
     command = [sys.executable, "-u", "-m", "pipeline", "search", *settings]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as running:
-        assert any(" over " in line for line in running.stdout)
+        assert any(": mesh " in line for line in running.stdout)
         running.send_signal(signal.SIGINT)
         rest = running.communicate()[0]
     assert (running.returncode, "strategy=found_1" in rest) == (4, True), rest

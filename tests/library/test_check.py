@@ -166,12 +166,6 @@ def test_a_function_on_a_concrete_mesh_is_planned_for_other_devices():
         result.require()
 
 
-def test_a_callback_that_cannot_be_planned_is_named():
-    require_gpu_compiler()
-    result = pipeline.plan(lambda x: jax.debug.print("{}", x.sum()), X, devices=8, target="h100", in_specs=P("x"))
-    assert (result.status, "jax.debug.print" in result.record["reason"]) == ("failed", True)
-
-
 @pytest.mark.parametrize(
     ("keywords", "named"),
     [

@@ -71,6 +71,12 @@ def test_keras(tmp_path):
     )
 
 
+def test_keras_with_a_rule_that_matches_nothing(tmp_path):
+    point = checked(tmp_path, "keras", HERE / "programs/keras_gemma.py", "--typo")
+    (finding,) = [finding for finding in point["findings"] if finding["code"] == "parameters_replicated"]
+    assert (point["status"], "ffw" in finding["message"]) == ("ok", True), finding["message"]
+
+
 def test_fdtdx(tmp_path):
     point = checked(tmp_path, "fdtdx", HERE / "programs/fdtdx_dipole.py")
     assert (point["status"], point["step"]["name"]) == ("ok", "simulate"), point["reason"]

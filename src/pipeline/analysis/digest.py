@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from pipeline.analysis.selection import global_size
 from pipeline.results.codes import FINDING_CODES
-from pipeline.results.records import Finding, Record
+from pipeline.results.records import Cost, Finding, Record
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class DistinctFinding:
     stack: list[str]
     scope: str | None
     expected: bool
+    cost: Cost | None
     message: str  # with the numbers of `example`
     example: Record  # the largest point that has the finding
     strategies: list[str]
@@ -33,7 +34,7 @@ def distinct_findings(records: Iterable[Record]) -> list[DistinctFinding]:
                 (record, finding)
             )
     distinct = [_folded(group) for group in groups.values()]
-    return sorted(distinct, key=lambda f: (f.expected, _severity(f.code), f.workload, f.code, f.source or ""))
+    return sorted(distinct, key=lambda f: (f.expected, gravity(f.code, f.cost), f.workload, f.code, f.source or ""))
 
 
 def _folded(group: list[tuple[Record, Finding]]) -> DistinctFinding:
@@ -46,6 +47,7 @@ def _folded(group: list[tuple[Record, Finding]]) -> DistinctFinding:
         stack=finding["stack"],
         scope=finding["scope"],
         expected=finding["expected"],
+        cost=finding["cost"],
         message=finding["message"],
         example=example,
         strategies=sorted({record["strategy"] for record, _ in group}),
@@ -53,5 +55,7 @@ def _folded(group: list[tuple[Record, Finding]]) -> DistinctFinding:
     )
 
 
-def _severity(code: str) -> int:
-    return FINDING_CODES.index(code) if code in FINDING_CODES else len(FINDING_CODES)
+def gravity(code: str, cost: Cost | None) -> tuple[float, int]:
+    """A key that sorts faults first, then the dearest findings, and last those that are the effect of another."""
+    rank = FINDING_CODES.index(code) if code in FINDING_CODES else len(FINDING_CODES)
+    return (-2 if rank <= FINDING_CODES.index("recompiles") else -cost["share"] if cost else 0), rank

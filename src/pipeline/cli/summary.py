@@ -7,7 +7,7 @@ from rich.text import Text
 
 from pipeline.analysis.digest import distinct_findings
 from pipeline.analysis.phrases import point_name, some, step_sentence
-from pipeline.analysis.seeking import stepping_stones
+from pipeline.analysis.seeking import best_layout, stepping_stones
 from pipeline.analysis.selection import by_workload, contender, grouped
 from pipeline.analysis.verdict import sweep_caveats, verdict
 from pipeline.analysis.verdict.choice import COMMAND_LEAD
@@ -23,6 +23,7 @@ _MOST_REASONS = 30
 _TRACEBACK_LINES = 12
 _OUTPUT_LINES = 40
 _DETAIL_ROWS = 6
+_CODE_LINES = 80
 _FEW_WORKLOADS = 3
 _WIDEST_PATH = 40
 
@@ -50,6 +51,16 @@ def show_layouts(results: Results) -> None:
     found = [f"{point['strategy']}: {point['layout']['sentence']}" for point in results["points"] if point["layout"]]
     for line in [""] * bool(found) + found:
         say(line)
+    if (best := best_layout(results["points"])) and best["layout"] and (code := best["layout"]["code"]):
+        say()
+        say(f"{point_name(best)}, in plain JAX:", "bold")
+        lines = code.split("\n")
+        if len(lines) > _CODE_LINES:
+            lines[_CODE_LINES // 2 : -_CODE_LINES // 2] = [
+                f"... {len(lines) - _CODE_LINES:,} more lines in report.html"
+            ]
+        for line in lines:
+            say(line, indent=2, wrap=False)
 
 
 def show_reasons(results: Results, folder: Path) -> None:

@@ -27,8 +27,24 @@ def matmul(instruction: Instruction, inputs: list[Tensor], rates: Rates) -> Kern
     return _product("matmul", instruction, inputs, (batch, rows, columns, depth), rates)
 
 
+def flops_of(instruction: Instruction, operand_shapes: list[str]) -> float:
+    """Of a matmul or a convolution, on any platform. 0 for another kernel."""
+    inputs = [tensor for shape in operand_shapes for tensor in tensors(shape)]
+    if "dim_labels" in instruction.attributes:
+        return 2.0 * math.prod(_convolution_sides(instruction, inputs))
+    summed = _axes(instruction, "lhs_contracting")
+    is_product = summed or instruction.opcode == "dot"
+    return (
+        2.0 * tensors(instruction.shape)[0].size * math.prod(inputs[0].dimensions[a] for a in summed) * bool(is_product)
+    )
+
+
 def convolution(instruction: Instruction, inputs: list[Tensor], rates: Rates) -> KernelWork:
-    """As the matmul that it amounts to. Either gradient takes the same arithmetic as the convolution itself."""
+    return _product("convolution", instruction, inputs, _convolution_sides(instruction, inputs), rates)
+
+
+def _convolution_sides(instruction: Instruction, inputs: list[Tensor]) -> tuple[int, int, int, int]:
+    """Of the matmul that it amounts to. Either gradient takes the same arithmetic as the convolution itself."""
     result, call = tensors(instruction.shape)[0], instruction.attributes.get("custom_call_target", "")
     if "BackwardInput" in call:
         output, kernel = inputs[0], inputs[1]
@@ -38,8 +54,7 @@ def convolution(instruction: Instruction, inputs: list[Tensor], rates: Rates) ->
         output, kernel = result, inputs[1]
     features = kernel.dimensions[instruction.attributes["dim_labels"].split("_")[1].index("o")] or 1
     groups = int(instruction.attributes.get("feature_group_count", 1))
-    sides = (groups, output.size // features, features // groups, kernel.size // features)
-    return _product("convolution", instruction, inputs, sides, rates)
+    return groups, output.size // features, features // groups, kernel.size // features
 
 
 def attention(instruction: Instruction, inputs: list[Tensor], rates: Rates) -> KernelWork:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from pipeline.analysis.bandwidth import bandwidth
+from pipeline.analysis.digest import gravity
 from pipeline.analysis.senders import traffic_by_line
 from pipeline.findings.diagnosis import Diagnosis
 from pipeline.findings.rules import RULES, diagnoses
@@ -27,13 +28,14 @@ def findings(record: Record, source_text: SourceText) -> list[Finding]:
     return [
         Finding(
             code=diagnosis.code,
+            cost=diagnosis.cost,
             message=diagnosis.message,
             **origin_at(record, diagnosis.source),
             source_text=source_text(diagnosis.source) if diagnosis.source else None,
             expected=_is_intended(diagnosis, record),
             remedy=diagnosis.fix,
         )
-        for diagnosis in diagnoses(record)
+        for diagnosis in sorted(diagnoses(record), key=lambda each: gravity(each.code, each.cost))
     ]
 
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from pipeline.results.records import Edit, MemoryPart, Record, Remedy, sent_bytes
+from pipeline.findings import costs
+from pipeline.results.records import Cost, Edit, MemoryPart, Record, Remedy, Waste, sent_bytes
 from pipeline.wording import counted, format_bytes, listed
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ class Diagnosis:
     message: str
     source: str | None
     fix: str | None = None  # the code in `message` that can be pasted
+    cost: Cost | None = None
     causes: tuple["Diagnosis", ...] = ()  # those of which it is only the effect
 
 
@@ -47,19 +49,29 @@ class Proposal:
 
 
 def advised(
-    code: str, source: str | None, what: str, leads: Mapping[str, str], otherwise: str, record: Record
+    code: str,
+    source: str | None,
+    what: str,
+    leads: Mapping[str, str],
+    otherwise: str,
+    record: Record,
+    cost: Cost | None = None,
 ) -> Diagnosis:
-    """`what` happens; then the record's fix for it, after the lead for its kind, or else `otherwise`."""
-    fix = fix_for(code, source, record)
+    """`what` happens, and its cost; then the record's fix for it, after the lead for its kind, or else `otherwise`."""
+    fix, what = fix_for(code, source, record), f"{what} {costs.in_words(cost)}" if cost else what
     if fix is None or fix["change"] is None:
-        return Diagnosis(code, f"{what} {otherwise}", source)
+        return Diagnosis(code, f"{what} {otherwise}", source, cost=cost)
     edits = listed(_told(edit, source, record) for edit in fix["edits"]).replace("` and write `", "` and `")
     message = f"{what} {leads[fix['change']]}: {edits}.{_saving(fix, record)}"
-    return Diagnosis(code, message, source, "\n".join(edit["new"] for edit in fix["edits"]))
+    return Diagnosis(code, message, source, "\n".join(edit["new"] for edit in fix["edits"]), cost)
 
 
 def fix_for(code: str, source: str | None, record: Record) -> Remedy | None:
     return next((fix for fix in record["remedies"] or [] if (fix["code"], fix["source"]) == (code, source)), None)
+
+
+def waste_of(code: str, record: Record) -> list[Waste]:
+    return [waste for waste in record["waste"] or [] if waste["code"] == code]
 
 
 def line_of(code: str, record: Record) -> str | None:
@@ -73,7 +85,11 @@ def subject(record: Record, source: str | None = None) -> str:
 
 def out_specs_setting(record: Record) -> str:
     """Where this point's user says how outputs are sharded."""
-    return "out_shardings in the step's jax.jit" if record["step"] else "OUT_SPECS (out_shardings in jax.jit)"
+    return (
+        "out_shardings in the step's jax.jit"
+        if record["step"]
+        else "out_shardings in jax.jit (OUT_SPECS in a workload)"
+    )
 
 
 def and_more(found: Sequence[object], noun: str) -> str:

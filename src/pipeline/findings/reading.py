@@ -1,27 +1,37 @@
 """What a compiled program says of itself."""
 
+import collections
+import contextlib
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import jax
+import jax.numpy as jnp
 
 from pipeline.cost import iteration_seconds, predict
+from pipeline.findings.floors import add_floors
 from pipeline.findings.memory_breakdown import memory_breakdown
+from pipeline.findings.rules import RULES
 from pipeline.hlo.collectives import collectives_of
 from pipeline.hlo.flow import HloValue
 from pipeline.hlo.loops import read_loops
 from pipeline.hlo.memory import CompiledMemory
-from pipeline.hlo.module import parse_module
-from pipeline.hlo.peak import temporaries_at_peak
+from pipeline.hlo.module import Instruction, parse_module
+from pipeline.hlo.peak import Temporary, temporaries_at_peak
 from pipeline.hlo.purposes import Purpose, Purposes
+from pipeline.hlo.roles import is_float
 from pipeline.hlo.shapes import arrays_in, in_host_memory
 from pipeline.hlo.signature import ShardedAxes, layout_of, read_arguments
 from pipeline.hlo.sources import Sources
-from pipeline.program.equations import CONSTRAINTS, Equation, Equations
+from pipeline.program.bodies import UnknownBodyError
+from pipeline.program.equations import CONSTRAINTS, Equation, Equations, shape_of
+from pipeline.program.graph import Graph, flatten
 from pipeline.program.offline import cards_per_node
-from pipeline.results.records import ArrayInfo, Collective, Loop, MemoryPart, Predicted, Record
+from pipeline.program.roles import roles
+from pipeline.results.records import ArrayInfo, Collective, Loop, MemoryPart, Predicted, Record, Waste
 from pipeline.runtime.context import Context
 from pipeline.runtime.executable import Executable
 
@@ -41,6 +51,7 @@ class Compilation:
     loops: list[Loop] | None = None
     callback_shapes: list[list[int]] | None = None
     at_peak: list[MemoryPart] | None = None
+    waste: list[Waste] | None = None
     predicted: Predicted | None = None
 
     def added_to(self, record: Record) -> Record:
@@ -54,6 +65,7 @@ class Compilation:
             "collectives": self.collectives,
             "loops": self.loops,
             "callback_shapes": self.callback_shapes,
+            "waste": self.waste,
             "predicted": self.predicted,
         }
 
@@ -83,7 +95,7 @@ class Reading:
         self.sources = Sources(self._hlo, is_user_file)
         self._found = found = collectives_of(self._hlo, self.mesh_shape, self.sources)
         self.arguments = read_arguments(compiled, self._hlo, self.mesh_shape)
-        self.purposes = Purposes(self._hlo, found, self.arguments, self.mesh_shape)
+        self.purposes = Purposes(self._hlo, found, self.arguments, self.mesh_shape, self._trained)
         self.collectives = [(collective, self.purposes.of.get(each)) for each, collective in found.items()]
         self.equations = Equations(jaxpr.jaxpr if (jaxpr := executable.compiled_jaxpr) else None, is_user_file)
         self.constraints: dict[HloValue, Equation] = {}  # by the gather that each causes
@@ -97,6 +109,8 @@ class Reading:
             for part in (value, *value.operands)
             for array in arrays_in(part.shape)
         ]
+        collectives = [self._explained(*pair) for pair in self.collectives]
+        add_floors(self)
         inputs: list[ArrayInfo] = []
         if self.executable.takes_inputs and len(sizes.inputs) == len(self.arguments):
             for position, (leaf, argument) in enumerate(zip(sizes.inputs, self.arguments, strict=True)):
@@ -105,34 +119,86 @@ class Reading:
                     leaf
                     | {
                         "multiplied": multiplied,
+                        "parameter": bool(self._parameters >> position & 1),
                         "donation": ("reused" if argument.reused else "unused") if argument.donated else None,
                     }
                 )
         at_peak = None
         if sizes.memory:
-            temporaries = temporaries_at_peak(self._hlo, flow, self.sources)
             # A CPU's memory is the host's, and there XLA counts all as the device's.
             leaves = zip(inputs, self.executable.leaves, strict=False)
             held = [each for each, leaf in leaves if not (leaf.on_host and sizes.memory.on_host)]
             memory = replace(sizes.memory, arguments=sizes.memory.arguments - self._hoisted_bytes)
             memory = replace(memory, constants=memory.constants + self._hoisted_bytes)
-            at_peak = memory_breakdown(held, memory, temporaries, self.executable.unplaced_bytes)
+            at_peak = memory_breakdown(held, memory, self.temporaries, self.executable.unplaced_bytes)
         return replace(
             sizes,
             inputs=inputs or sizes.inputs,
             text=self.text,
-            collectives=[self._explained(*pair) for pair in self.collectives],
+            collectives=collectives,
+            waste=[waste for rule in RULES.values() if rule.measure for waste in rule.measure(self)],
             callback_shapes=callback_shapes,
             at_peak=at_peak,
         )
 
     @cached_property
-    def _hoisted_bytes(self) -> int:
+    def temporaries(self) -> list[Temporary]:
+        return temporaries_at_peak(self._hlo, self.purposes.flow, self.sources)
+
+    @cached_property
+    def graph(self) -> Graph | None:
+        """Of the traced program, if that is what was compiled, with an input for each argument."""
+        with contextlib.suppress(UnknownBodyError):
+            return (
+                flatten(self.executable.program.jaxpr, functools.cache(self.is_user_file)) if self._is_traced else None
+            )
+        return None
+
+    @property
+    def is_for_gpus(self) -> bool:
+        return self.executable.mesh.devices.flat[0].platform != "cpu"
+
+    @property
+    def has_sharded_constants(self) -> bool:
+        return any("devices=" in each.attributes.get("sharding", "") for each in self._hoisted)
+
+    @property
+    def _is_traced(self) -> bool:
+        jaxpr = self.executable.compiled_jaxpr
+        shapes = [tuple(getattr(aval, "shape", ())) for aval in jaxpr.in_avals] if jaxpr else None
+        return self.executable.takes_inputs and shapes == [argument.shape for argument in self.arguments]
+
+    def _trained(self) -> Iterable[int]:
+        with contextlib.suppress(UnknownBodyError):
+            return roles(self.executable.program).parameters if self._is_traced else ()
+        return ()
+
+    @cached_property
+    def _parameters(self) -> int:
+        """Without a gradient, weights show only by how they are gathered, or by a sum over their sharded dimension."""
+        found = self.purposes.roles
+        if found.trains:
+            return found.trained
+        if not any(
+            purpose and purpose.pattern in ("weights_gathered", "tensor_parallel") for _, purpose in self.collectives
+        ):
+            return 0
+        owners = self.executable.program.argument_positions if self._is_traced else []
+        weights = [n for n in range(len(owners)) if found.multiplied >> n & 1 and not found.state >> n & 1]
+        counts = collections.Counter(owners[n] for n in weights)
+        return sum(1 << n for n in weights if counts[owners[n]] > 1)
+
+    @cached_property
+    def _hoisted(self) -> list[Instruction]:
         """Newer JAX passes closed-over arrays as the first arguments."""
         own = {argument.parameter for argument in self.arguments}
         entry = self._hlo.computations[self._hlo.entry].instructions.values()
-        shapes = (i.shape for i in entry if i.opcode == "parameter" and int(i.tail[1 : i.tail.index(")")]) not in own)
-        return sum(array.bytes or 0 for shape in shapes if not in_host_memory(shape) for array in arrays_in(shape))
+        return [i for i in entry if i.opcode == "parameter" and int(i.tail[1 : i.tail.index(")")]) not in own]
+
+    @property
+    def _hoisted_bytes(self) -> int:
+        shapes = (each.shape for each in self._hoisted if not in_host_memory(each.shape))
+        return sum(array.bytes or 0 for shape in shapes for array in arrays_in(shape))
 
     def loops(self, context: Context) -> list[Loop]:
         target = context.site.target
@@ -142,6 +208,8 @@ class Reading:
     def _explained(self, collective: Collective, purpose: Purpose | None) -> Collective:
         if purpose and purpose.use == "batch" and self._shards_features(purpose.value):
             purpose = Purpose(purpose.value, "tensor_parallel")
+        if purpose and purpose.use and purpose.value.opcode == "all-gather":
+            purpose = replace(purpose, use=self._traced_use(purpose))
         collective["pattern"], collective["use"] = (purpose.pattern, purpose.use) if purpose else (None, None)
         collective["part_of_input"], collective["rebuilds_axis"] = None, False
         if purpose and purpose.use and purpose.value.opcode == "all-gather":
@@ -149,6 +217,22 @@ class Reading:
             if purpose.use in (*_NEEDLESS, "saved", "output"):
                 self._blame_constraint(collective, purpose)
         return collective
+
+    def _traced_use(self, purpose: Purpose) -> str | None:
+        """XLA turns a scatter, and a Pallas kernel in interpret mode, into loops of ordinary operations."""
+        taker, gathered = (purpose.taking.taker, purpose.taking.gathered) if purpose.taking else (purpose.value,) * 2
+        lines = {self.sources.of(each, producers_first=False) for each in (taker.instruction, *taker.loops[-1:])}
+        if any(equation.source in lines for equation in self.equations.named("pallas_call")):
+            return "kernel"
+        scatters = [each.eqn for each in self.equations.named("scatter", "scatter-add") if each.source in lines]
+        elements = gathered.elements * self.purposes.ways(purpose.value.varies)
+        are_updated = (
+            math.prod(shape_of(eqn.invars[0])) == elements
+            and is_float(gathered) == jnp.issubdtype(eqn.invars[0].aval.dtype, jnp.inexact)
+            for eqn in scatters
+        )
+        is_of_others = any(math.prod(shape_of(eqn.invars[1])) > 1 for eqn in scatters) and not any(are_updated)
+        return "scattered" if purpose.use == "update" and is_of_others else purpose.use
 
     @cached_property
     def _layouts_asked(self) -> list[tuple[Equation, ShardedAxes]]:
@@ -176,8 +260,11 @@ class Reading:
             axes = {axis for axes in layout for axis in axes}
             piece = math.prod(equation.shape) / math.prod(self.mesh_shape[axis] for axis in axes)
             asks_whole = piece == taking.gathered.elements and not self.purposes.mask(axes) & purpose.value.across
+            maker = self.equations.maker(equation.eqn.invars[0])
+            # For a replicated product, XLA gathers the operand if that is the smaller.
+            if taking.taker.is_matmul and maker and maker.source == taker_line and piece == taking.taker.elements:
+                asks_whole |= not self.purposes.mask(axes) & purpose.value.across
             if asks_whole or (purpose.use == "split_again" and piece == taking.taker.elements):
-                maker = self.equations.maker(equation.eqn.invars[0])
                 lines = (self.sources.of(purpose.value.instruction, producers_first=False), taker_line)
                 is_near = equation.source in lines or (maker is not None and maker.source in lines)
                 if asks_whole or is_near:

@@ -77,6 +77,8 @@ def collectives_of(
             use=None,
             part_of_input=None,
             rebuilds_axis=False,
+            excess=None,
+            needed=None,
         )
     return collectives
 

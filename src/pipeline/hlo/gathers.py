@@ -15,6 +15,7 @@ _BY_PRIMITIVE = {
     "concatenate": r"concatenate",
     "callback": r"\w+_callback|debug_print",
     "lookup": r"gather",
+    "kernel": r"pallas_call|ffi_call|mosaic_gpu\w*|triton_kernel_call",
 }
 _PASSING = MOVING | ELEMENTWISE | {"all-gather", "slice", "dynamic-slice", "broadcast", "pad", "concatenate"}
 
@@ -82,7 +83,7 @@ def _taking(gather: HloValue, value: HloValue, user: HloValue) -> Taking | None:
     if user.opcode == "dynamic-update-slice" and not is_first and maker_of_stack(user) and value.loops:
         return Taking("stacked", value, user)
     if named == "update" and user.opcode not in MOVING and (not is_first or is_backward(user.instruction)):
-        return Taking("lookup", value, user, partner)
+        return Taking("lookup" if is_backward(user.instruction) else "scattered", value, user, partner)
     if named and user.opcode not in MOVING | {"all-gather"}:
         return Taking(named, value, user, partner if named == "lookup" else None)
     if user.opcode == "dynamic-slice" and is_first:

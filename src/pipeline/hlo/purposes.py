@@ -6,9 +6,11 @@ Only the program's structure decides: which arrays meet in an operation, and alo
 import collections
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from pipeline.hlo import gathers
+from pipeline.hlo.excess import Excess
+from pipeline.hlo.executions import repeats
 from pipeline.hlo.flow import (
     ELEMENTWISE,
     LINEAR,
@@ -34,6 +36,7 @@ _BY_HAND = {
 }
 _OTHERS_BY_HAND = ("all_to_all", "ragged_all_to_all", "ppermute", "pbroadcast", "psend", "precv")
 _LOGGED_BYTES = 1024  # a sum for each step that is larger than this costs bytes, which waiting would not save
+_WORTH_WAITING = 0.1  # of the bytes that a loop sends
 _HALF = 0.45  # a little under, to take in half of an axis less a row
 
 
@@ -52,6 +55,7 @@ class Purposes:
         collectives: Mapping[Instruction, Collective],
         arguments: Sequence[Argument],
         mesh_shape: Mapping[str, int],
+        trained: Callable[[], Iterable[int]] = tuple,
     ) -> None:
         self.arguments, self._axes = arguments, list(mesh_shape)
         parameters = {
@@ -61,9 +65,10 @@ class Purposes:
         }
         axes = {i: self.mask(self._axes if c["mesh_axes"] is None else c["mesh_axes"]) for i, c in collectives.items()}
         self.flow = flow = Flow(program, parameters, axes)
-        self.roles, self._sizes = CompiledRoles(flow, arguments), list(mesh_shape.values())
+        self.roles, self._sizes = CompiledRoles(flow, arguments, trained), list(mesh_shape.values())
         each = {value: self._purpose(value) for values in flow.of_collective.values() for value in values}
-        each |= self._whole_batch(each) | self._sums_that_can_wait(each)
+        self.repeated: dict[HloValue, Excess] = {}  # sums of which one, after their loop, would do
+        each |= self._whole_batch(each) | self._sums_that_can_wait(each, collectives)
         self.of = {
             instruction: max((each[v] for v in values), key=lambda p: (p.use is not None, p.value.bytes))
             for instruction, values in flow.of_collective.items()
@@ -75,6 +80,9 @@ class Purposes:
 
     def names(self, mask: int) -> tuple[str, ...]:
         return tuple(axis for bit, axis in enumerate(self._axes) if mask >> bit & 1)
+
+    def ways(self, mask: int) -> int:
+        return math.prod(size for bit, size in enumerate(self._sizes) if mask >> bit & 1)
 
     def extent(self, value: HloValue) -> tuple[float | None, bool]:
         """A device's shard against its largest shard of an input that it comes from; and if it rebuilds an axis."""
@@ -105,7 +113,9 @@ class Purposes:
 
     def _gather(self, gather: HloValue, by_hand: bool) -> Purpose:
         takings = gathers.takings(gather, self.flow)
-        needed = [t for t in takings if t.partner and (t.use != "lookup" or self.roles.is_model)]
+        needed = [
+            t for t in takings if t.partner and (t.use not in ("lookup", "scattered") or self.roles.is_lookup(t.taker))
+        ]
         for taking in takings:
             kept = (
                 taking.use == "stacked"
@@ -120,7 +130,8 @@ class Purposes:
         if gathers.is_of_partial_results(gather, takings):
             return Purpose(gather, "reduction")
         lookups = [taking for taking in takings if taking.use == "lookup"]
-        are_ids = not is_float(gather) and any(t.partner and t.taker.operands[0] is not t.gathered for t in lookups)
+        of_tables = [t for t in lookups if t.partner and t.taker.opcode == "gather" and not self.roles.is_model]
+        are_ids = not is_float(gather) and any(t.taker.operands[0] is not t.gathered for t in of_tables)
         if are_ids or self.roles.is_lookup(gather) or any(self.roles.is_lookup(taking.taker) for taking in lookups):
             return Purpose(
                 gather, "weights_gathered" if gather.views & self.roles.multiplied and is_float(gather) else "embedding"
@@ -129,11 +140,12 @@ class Purposes:
             taking = max(needed, key=lambda taking: taking.use == "matmul")
             backward = is_backward(taking.taker.instruction) or is_backward(gather.instruction)
             # In the forward pass, the other operand stays if it is weights in its turn.
-            stays = backward or (taking.partner and self._are_weights(taking.partner, gather))
-            other = "tensor_parallel" if stays else "all_pairs"
-            return Purpose(
-                gather, "weights_gathered" if self._are_weights(gather, taking.partner) else other, taking=taking
+            stays = backward or (
+                taking.partner and self._are_weights(taking.partner, gather) and not _meets_all(taking, self.roles)
             )
+            other = "tensor_parallel" if stays else "all_pairs"
+            are_weights = self._are_weights(gather, taking.partner) and not _meets_all(taking, self.roles)
+            return Purpose(gather, "weights_gathered" if are_weights else other, taking=taking)
         if self._is_update_of_weights(takings):
             return Purpose(gather, "weights_gathered")
         vague = ("output", "split_again", "elementwise", "stacked", "reduce", "other")
@@ -142,15 +154,13 @@ class Purposes:
 
     def _are_weights(self, operand: HloValue, other: HloValue | None) -> bool:
         """An input that is used as it is. Where both operands are, the weights are those that the program trains."""
-        if not operand.views or not is_float(operand) or (other and other.views & operand.views):
+        if not operand.views or operand.views & self.roles.state or not is_float(operand):
+            return False
+        if other and other.views & operand.views:
             return False
         if operand.views & self.roles.trained or other is None:
             return True
-        if operand.depends != operand.views or other.views & self.roles.trained:
-            return False
-        # Two inputs of one shape, with more rows than columns, are two batches.
-        shapes = {a.shape for a in self.roles.among(operand.views | other.depends)}
-        return not (len(shapes) == 1 and all(shape and shape[0] > shape[-1] for shape in shapes))
+        return operand.depends == operand.views and not self.roles.trained
 
     def _is_update_of_weights(self, takings: list[gathers.Taking]) -> bool:
         """As in ZeRO's first stage: each device updates a part of weights that all of them hold."""
@@ -164,7 +174,8 @@ class Purposes:
     def _sum(self, total: HloValue) -> Purpose:
         roles, name, terms = self.roles, primitive(total.instruction), _terms(total)
         products = [term for term in terms if term.is_matmul]
-        if any(roles.weights_of(m) and len({operand.views for operand in m.operands}) > 1 for m in products):
+        weights = [roles.weights_of(m) for m in products if len({operand.views for operand in m.operands}) > 1]
+        if any(each and (roles.trains or not roles.is_multiplied_twice(each)) for each in weights):
             return Purpose(total, "tensor_parallel")
         if any(roles.is_lookup(v) and not is_backward(v.instruction) for v in (total, *terms)):
             return Purpose(total, "embedding")
@@ -189,7 +200,7 @@ class Purposes:
         return "neighbours" if is_edge else None
 
     def _whole_batch(self, each: Mapping[HloValue, Purpose]) -> dict[HloValue, Purpose]:
-        """Where one mesh axis shardeds the batch and the weights, XLA may keep the weights sharded, though the batch is
+        """Where one mesh axis shards the batch and the weights, XLA may keep the weights sharded, though the batch is
         the larger. The largest such exchange stands for all."""
         data = self.roles.among(self.roles.data) if self.roles.trains else []
         # The last of several axes holds features, which tensor parallelism may shard.
@@ -199,15 +210,16 @@ class Purposes:
         for value, purpose in each.items():
             lengths = [length for length, axes in rows if axes & value.across and [length] == value.dimensions[:1]]
             if purpose.pattern == "tensor_parallel" and lengths:
-                ways = math.prod(size for bit, size in enumerate(self._sizes) if value.across >> bit & 1)
                 matmuls = [purpose.taking.taker] if purpose.taking else _terms(value)
                 weights = [w.elements for m in matmuls if m.is_matmul and (w := self.roles.weights_of(m))]
-                if weights and value.elements > 2 * ways * max(weights):
+                if weights and value.elements > 2 * self.ways(value.across) * max(weights):
                     found.append(Purpose(value, use="batch", taking=purpose.taking))
         return {purpose.value: purpose for purpose in sorted(found, key=lambda purpose: purpose.value.bytes)[-1:]}
 
-    def _sums_that_can_wait(self, each: Mapping[HloValue, Purpose]) -> dict[HloValue, Purpose]:
-        """Those of a loop that would otherwise send nothing. One that any step needs keeps the devices in step."""
+    def _sums_that_can_wait(
+        self, each: Mapping[HloValue, Purpose], collectives: Mapping[Instruction, Collective]
+    ) -> dict[HloValue, Purpose]:
+        """Those of a loop that would otherwise send nothing, and large ones that a loop only adds up."""
         members = collections.defaultdict(list)
         for value in each:
             for loop in value.loops:
@@ -215,8 +227,15 @@ class Purposes:
         waiting: dict[HloValue, Purpose] = {}
         for loop, values in members.items():
             uses = {v: self._wait(v, loop) if each[v].pattern != "by_hand" else None for v in values}
-            if all(uses.values()):
-                waiting |= {value: Purpose(value, use=use) for value, use in uses.items()}
+            if not all(uses.values()):  # one that any step needs keeps the devices in step, so only bytes count
+                sizes = {v: v.bytes * (collectives[v.instruction]["executions"] or 1) for v in values}
+                added = [v for v in values if v.bytes > _LOGGED_BYTES and _is_added_up(v, loop)]
+                is_much = sum(sizes[v] for v in added) >= _WORTH_WAITING * sum(sizes.values())
+                uses = dict.fromkeys(added, "accumulated") if is_much and repeats(loop, "body") != 1 else {}
+            waiting |= {value: Purpose(value, use=use) for value, use in uses.items()}
+            for value in (value for value, use in uses.items() if use == "accumulated" and _is_added_up(value, loop)):
+                before = self.repeated.get(value, Excess("", 1)).needed
+                self.repeated[value] = Excess("repeated", before / (repeats(loop, "body") or math.inf))
         return waiting
 
     def _wait(self, total: HloValue, loop: Instruction) -> str | None:
@@ -233,6 +252,25 @@ class Purposes:
         if any(value.opcode == "dynamic-update-slice" for value in later):
             return "accumulated" if total.bytes <= _LOGGED_BYTES and not is_backward(total.instruction) else None
         return "accumulated"
+
+
+def _is_added_up(total: HloValue, loop: Instruction) -> bool:
+    """Whether all that the loop does with a sum is to scale it, and add it to its carry."""
+    later = set(reached([total], lambda value: [user for user in value.users if loop in user.loops]))
+    for value in later - {total}:
+        of_the_sum = [operand in later for operand in value.operands]
+        is_power = (value.opcode == "multiply" and all(of_the_sum)) or (value.opcode == "divide" and of_the_sum[1])
+        if value.opcode not in LINEAR or value.varies & total.across or is_power:
+            return False
+    carried = [value for value in later if value.opcode == "carry" and value.instruction is loop]
+    moved = reached(carried, lambda value: [user for user in value.users if user.opcode in MOVING and user in later])
+    is_added = any(user.opcode in ("add", "subtract") and user in later for value in moved for user in value.users)
+    return total.opcode == "all-reduce" and is_added
+
+
+def _meets_all(taking: gathers.Taking, roles: CompiledRoles) -> bool:
+    """With one matmul of two inputs and no gradient, nothing tells which of them is weights."""
+    return not roles.trains and roles.matmul_count == 1 and taking.use == "matmul"
 
 
 def _is_read(update: HloValue) -> bool:

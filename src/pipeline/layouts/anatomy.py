@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import jax
 from jax.sharding import AbstractMesh, AxisType
@@ -9,12 +10,13 @@ from jax.sharding import AbstractMesh, AxisType
 from pipeline.failures import ContractError
 from pipeline.frontends import functions
 from pipeline.frontends.statics import hide_in_models, taking_hidden
-from pipeline.layouts.classes import Classes
+from pipeline.layouts.classes import Classes, dimensions
 from pipeline.layouts.graph import FlatValue, read_graph
-from pipeline.layouts.roles import state
+from pipeline.layouts.roles import state, weights
 from pipeline.layouts.sites import Sites
 from pipeline.program.meshes import replacing_mesh
 from pipeline.program.program import Leaf, Program, argument_positions, type_of
+from pipeline.program.roles import roles
 from pipeline.wording import counted
 
 
@@ -25,6 +27,17 @@ class Anatomy:
         self.classes = Classes(self.graph, [leaf.path for leaf in program.inputs])
         self.sites = Sites(self.graph, self.classes)
         self.state = state(program, self.graph, self.classes)
+
+    @cached_property
+    def parameter_classes(self) -> set[int]:
+        """Without a gradient, parameters are the kernels' inputs that lack the first output's leading dimension."""
+        inputs = self.graph.inputs
+        parameters = [inputs[n] for n in roles(self.program).parameters]
+        if not parameters:
+            rows = {self.classes.of[each] for output in self.graph.outputs[:1] for each in dimensions(output)[:1]}
+            read = weights(self.graph).intersection(inputs)
+            parameters = [v for v in read if rows.isdisjoint(self.classes.of[each] for each in dimensions(v))]
+        return {self.classes.of[each] for value in parameters for each in dimensions(value)}
 
     @property
     def destinations(self) -> list[FlatValue]:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -27,6 +27,7 @@ _PRICE_OF_EXCESS = 4  # a layout that needs twice the memory that there is count
 class LayoutCandidate:
     axes: LayoutAxes  # with nothing that has no effect
     estimate: Estimate
+    inputs_only: bool = False
 
     @cached_property
     def wordiness(self) -> float:
@@ -82,6 +83,18 @@ class Candidates:
             rival = plainest.get(id(candidate.estimate), candidate)
             plainest[id(candidate.estimate)] = min(rival, candidate, key=lambda each: each.cost(None))
         return list(plainest.values())
+
+    def usual(self, devices: int) -> list[LayoutCandidate]:
+        """Data parallelism, with nothing but the inputs' specs as people write it, and FSDP."""
+        anatomy = self._anatomy
+        of_inputs = {anatomy.classes.of[each] for value in anatomy.graph.inputs for each in dimensions(value)}
+        batches = [choice for choice in self._plain if choice.split in of_inputs - anatomy.parameter_classes]
+        options = [self._candidate((Axis(_NAMES[0], devices, (batch,)),)) for batch in batches]
+        if not (options := [option for option in options if option.axes[0].choices]):
+            return []
+        parallel = min(options, key=lambda option: option.cost(None))
+        fully_sharded = self._candidate((parallel.axes[0]._replace(stores="weights"),))
+        return [replace(parallel, inputs_only=True), *([fully_sharded] if fully_sharded.axes[0].stores else [])]
 
     def _roles(self, flat: LayoutAxes, probes: Sequence[LayoutAxes]) -> list[Choices]:
         """Lists of classes that go well on one axis: grown from each class, alone and beside the best of the rest."""

@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
-from pipeline.layouts.factors import Lowering
 from pipeline.layouts.graph import FlatValue, Op, Schedule
+from pipeline.program.factors import Lowering
 
 Dimension = tuple[FlatValue | Op, int]  # of an array, or a factor of an operation
 

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.layouts.anatomy import Anatomy
-from pipeline.layouts.factors import Letters, Lowering
 from pipeline.layouts.graph import FlatValue, Op, Schedule
 from pipeline.layouts.roles import reached
 from pipeline.layouts.sites import Integers, LayoutAxes, Splits
 from pipeline.layouts.speeds import EXCHANGE, GATHER, REDUCE, SCATTER, SHIFT, Speeds
+from pipeline.program.factors import Letters, Lowering
 
 Floats = NDArray[np.float64]
 
@@ -38,6 +38,7 @@ class _Move(NamedTuple):
     summed: tuple[int, ...]  # the source's columns that leave partial results
     bytes: int
     read: bool  # by a kernel
+    added_up: int = 1  # over as many steps, before an all-reduce
 
 
 class Estimator:
@@ -92,7 +93,9 @@ class Estimator:
         seconds = np.zeros(len(rows))
         for which in range(SHIFT):
             start, each = links[which, bits[which]].T
-            seconds += start + each * (message / scattered if which == REDUCE else message)
+            seconds += (
+                (start + each * message / scattered) / self._added_up if which == REDUCE else start + each * message
+            )
         # An exchange on one axis while another does something else makes the compiler gather the whole array.
         taken = np.array(courses)
         mixed = (bits[EXCHANGE] > 0) & ((taken != _STILL) & (taken != taken.max(axis=0))).any(axis=0)
@@ -133,8 +136,9 @@ class Estimator:
             for value, letters in zip(operation.results, rule.results, strict=True):
                 if value in varying:
                     columns = tuple((factor, column) for column, factor in enumerate(_columns(value, letters)))
+                    steps = graph.accumulated.get(value, 1)
                     runs = value.runs if operation.name == "carry" else operation.runs
-                    add(_Move(of[operation], of[value], columns, summed, value.bytes, False), runs)
+                    add(_Move(of[operation], of[value], columns, summed, value.bytes, False, steps), runs)
         for value, destination in zip(graph.outputs, self._anatomy.destinations, strict=True):
             columns = tuple((column, column) for column in range(sum(length > 1 for length in value.shape)))
             add(_Move(of[value], of[destination], columns, (), value.bytes, False), 1)
@@ -156,7 +160,7 @@ class Estimator:
 
         self._sources, self._targets = field("source", int), field("target", int)
         self._bytes, self._read, self._runs = field("bytes", float), field("read", bool), np.array([*moves.values()])
-        stored = self._sites.is_stored
+        self._added_up, stored = field("added_up", float), self._sites.is_stored
         self._of_weights = stored[self._sources] != stored[self._targets]
 
     def _find_halos(self) -> Floats:

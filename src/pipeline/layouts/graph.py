@@ -1,19 +1,21 @@
 """A program's graph as the search reads it: one list of operations, each with its sharding rule, and loops opened."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from pipeline.layouts.factors import Lowering, Shape, ShardingRule
-from pipeline.layouts.rules import Params, rule_for
 from pipeline.program.bodies import scan_operands, while_operands
+from pipeline.program.factors import Lowering, Shape, ShardingRule
 from pipeline.program.graph import Address, Graph, Node, Variable, flatten
 from pipeline.program.meshes import axes_of
 from pipeline.program.program import Program
+from pipeline.program.sharding_rules import Params, rule_for
 
-_WITH_A_RULE = ("custom_linear_solve",)  # calls that count as one operation
+WITH_A_RULE = ("custom_linear_solve",)  # calls that count as one operation
+_ADDING = ("add", "add_any", "convert_element_type", "transpose", "reshape", "carry")
 _ASSUMED_TRIPS = 8  # of a loop whose count depends on data
 
 
@@ -47,12 +49,15 @@ class Schedule:
     outputs: list[FlatValue] = field(default_factory=list)
     kernels: dict[Address, list[Op]] = field(default_factory=dict)  # an FFT has one for each axis
     loops: dict[Address, tuple[list[FlatValue], list[FlatValue]]] = field(default_factory=dict)  # operands and results
+    results: dict[Address, list[FlatValue]] = field(default_factory=dict)
     scanned: list[FlatValue] = field(default_factory=list)  # taken apart, or put together, along the first dimension
+    # Results that a scan only adds up, with its length. XLA sums those over devices once, after the loop.
+    accumulated: dict[FlatValue, int] = field(default_factory=dict)
     manual_mesh: dict[str, int] | None = None  # of its shard_maps, if it has any
 
 
 def read_graph(program: Program) -> Schedule:
-    reader, flat = _OpReader(), flatten(program.jaxpr, opaque=_WITH_A_RULE)
+    reader, flat = _OpReader(), flatten(program.jaxpr, opaque=WITH_A_RULE)
     graph = reader.graph
     graph.inputs = list(map(reader.new, flat.inputs))
     graph.outputs = reader.call(flat, graph.inputs)
@@ -73,7 +78,8 @@ class _OpReader:
         known = {constant: self.new(constant) for constant in body.constants}
         known |= zip(body.inputs, arguments, strict=True)
         for node in body.nodes:
-            known |= zip(node.results, self._node(node, [known[each] for each in node.operands]), strict=True)
+            self.graph.results[node.address] = self._node(node, [known[each] for each in node.operands])
+            known |= zip(node.results, self.graph.results[node.address], strict=True)
         return [known[each] for each in body.outputs]
 
     def _node(self, node: Node, operands: list[FlatValue]) -> list[FlatValue]:
@@ -117,7 +123,10 @@ class _OpReader:
         self._copy(stacks, slices)
         self.graph.scanned += [*stacks, *results[len(carried) :]]
         outside, self._runs = self._runs, self._runs * node.eqn.params["length"]
-        self._copy(self.call(body, [*constants, *carried, *slices]), results)
+        first, given = len(self.graph.operations), self.call(body, [*constants, *carried, *slices])
+        for value in _added_up(self.graph.operations[first:], carried, given):
+            self.graph.accumulated[value] = self.graph.accumulated.get(value, 1) * node.eqn.params["length"]
+        self._copy(given, results)
         self._runs = outside
         self._hold([*constants, *stacks, *results])
 
@@ -162,3 +171,17 @@ class _OpReader:
             operands, results = ([place for named, place in side if named == axes] for side in sides)
             rule.join(operands, results, axes=axes)
         return rule
+
+
+def _added_up(body: Sequence[Op], carried: Sequence[FlatValue], given: Sequence[FlatValue]) -> list[FlatValue]:
+    """The arrays from which only sums and moves lead to a carry that nothing else in the body reads."""
+    makers = {result: operation for operation in body for result in operation.results}
+    uses = Counter(operand for operation in body for operand in operation.operands)
+    found = []
+    for before, after in zip(carried, given, strict=False):
+        terms = [after]
+        for term in terms:
+            if (maker := makers.get(term)) and maker.name in _ADDING:
+                terms += [operand for operand in maker.operands if uses[operand] == 1 and operand not in terms]
+        found += terms if before in terms else []
+    return found

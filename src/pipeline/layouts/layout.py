@@ -1,7 +1,6 @@
 """A layout as data, and the jitted function that it makes of any function with the same inputs."""
 
 import functools
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
@@ -16,14 +15,14 @@ from pipeline.layouts.jitted import JittedLayout
 from pipeline.layouts.sites import Axis, Choice, LayoutAxes, Storage
 from pipeline.layouts.specs import Specs
 from pipeline.program.bodies import equations
-from pipeline.program.meshes import DerivedSpecs, abstract_mesh, build_mesh, replacing_mesh
+from pipeline.program.meshes import DerivedSpecs, abstract_mesh, axes_of, build_mesh, replacing_mesh
 from pipeline.program.program import Program
 from pipeline.program.replay import evaluate
+from pipeline.results.records import Spec
 from pipeline.runtime.executable import Arguments
-from pipeline.wording import listed, suggestion
+from pipeline.wording import suggestion
 
 _BESIDE = " beside "
-_STORED = {"weights": "the weights", "optimizer": "the optimiser's state"}
 
 
 @dataclass(frozen=True)
@@ -38,6 +37,9 @@ class Layout:
     donate: tuple[int, ...] = ()
     # The mesh for which the function is written. Its constraints are set aside; its shard_maps need this to be `mesh`.
     own_mesh: Mapping[str, int] = field(default_factory=dict)
+    inputs_only: bool = False  # the compiler shards all between the inputs and the outputs
+    # The function's own layout: these specs by path, with its constraints kept, in place of `split` and `store`.
+    as_written: Mapping[str, Spec] | None = None
 
     def __post_init__(self) -> None:
         for name in (*self.split, *self.store):
@@ -57,7 +59,7 @@ class Layout:
 
         def options(arguments: Arguments) -> dict[str, Any]:
             anatomy = self._anatomy(traces, arguments, mesh.abstract_mesh)
-            shardings = [NamedSharding(mesh, spec) for spec in self._specs(anatomy, mesh.abstract_mesh).of_inputs]
+            shardings = [NamedSharding(mesh, spec) for spec in self.input_specs(anatomy, mesh.abstract_mesh)]
             return {
                 "in_shardings": anatomy.program.in_tree.unflatten(shardings),
                 "donate_argnums": self.donate,
@@ -85,13 +87,31 @@ class Layout:
             if lengths is None:
                 return None
             anatomy = self._anatomy(traces, arguments, mesh := jax.sharding.get_abstract_mesh())
-            return anatomy.program.in_tree.unflatten(self._specs(anatomy, mesh).of_inputs)
+            return anatomy.program.in_tree.unflatten(self.input_specs(anatomy, mesh))
 
         specs = {"in_specs": DerivedSpecs(in_specs), "out_specs": None}  # the outputs have constraints
         return {"fn": laid_out, "mesh": dict(self.mesh), "donate": self.donate, **specs}
 
     def constrain(self, anatomy: Anatomy, mesh: AbstractMesh) -> Program:
-        return self._specs(anatomy, mesh).constrained(mesh)
+        if self.as_written is None:
+            return self.specs(anatomy, mesh).constrained(mesh, within=not self.inputs_only)
+        program = anatomy.program
+        inputs = tuple(leaf.with_spec(mesh, self._written_spec(leaf.path)) for leaf in program.inputs)
+        shardings = [NamedSharding(mesh, self._written_spec(leaf.path)) for leaf in program.outputs]
+
+        def run(*leaves: jax.Array) -> list[jax.Array]:
+            return list(map(jax.lax.with_sharding_constraint, evaluate(program.jaxpr, leaves), shardings))
+
+        outputs = tuple(replace(leaf, sharding=None) for leaf in program.outputs)
+        return replace(program, mesh=mesh, inputs=inputs, outputs=outputs).computing(run)
+
+    def input_specs(self, anatomy: Anatomy, mesh: AbstractMesh) -> list[jax.P]:
+        if self.as_written is None:
+            return self.specs(anatomy, mesh).of_inputs
+        return [self._written_spec(leaf.path) for leaf in anatomy.program.inputs]
+
+    def _written_spec(self, path: str) -> jax.P:
+        return jax.P(*(axes_of(entry) or None for entry in (self.as_written or {}).get(path, ())))
 
     def traced_under(self, mesh: AbstractMesh) -> AbstractMesh:
         """The mesh under which the function is traced, if the layout's is that one."""
@@ -114,7 +134,7 @@ class Layout:
     def _anatomy(self, traces: Traces, arguments: Arguments, mesh: AbstractMesh) -> Anatomy:
         return traces.at(arguments, self.traced_under(mesh), self.donate)
 
-    def _specs(self, anatomy: Anatomy, mesh: AbstractMesh) -> Specs:
+    def specs(self, anatomy: Anatomy, mesh: AbstractMesh) -> Specs:
         known = anatomy.classes.by_name
 
         def choices(texts: Sequence[str]) -> Iterator[Choice]:
@@ -151,15 +171,3 @@ def named(axes: LayoutAxes, anatomy: Anatomy, blank: Layout) -> Layout:
         },
         store={axis.name: axis.stores for axis in axes if axis.stores},
     )
-
-
-def sentence(layout: Layout, lengths: Mapping[str, int]) -> str:
-    """Such as "tokens axis 0 and the weights over 32; w1 axis 1 over 2"."""
-    clauses = []
-    for axis, length in lengths.items():
-        parts = [re.sub(r":(\d+)\b(?=$| )", r" axis \1", text) for text in layout.split.get(axis, ())]
-        parts += [_STORED[layout.store[axis]]] if axis in layout.store else []
-        if length > 1:
-            idle = "only its own splits" if layout.own_mesh == layout.mesh else "nothing"
-            clauses.append(f"{listed(parts) if parts else idle} over {length}")
-    return "; ".join(clauses) if layout.split or layout.store or layout.own_mesh == layout.mesh else "nothing split"

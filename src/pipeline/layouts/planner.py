@@ -64,16 +64,24 @@ class Planner:
         with tracing_for(mesh) if is_absent(mesh) else contextlib.nullcontext():
             yield
 
-    def plan(self, layout: Layout, count: int) -> Planned:
-        """In any thread. What goes wrong is in the record."""
+    @property
+    def own_axes(self) -> list[str]:
+        return [] if list(self._written.mesh) == ["x"] else list(self._written.mesh)  # that is the default
+
+    def anatomy_of(self, layout: Layout, mesh: AbstractMesh) -> Anatomy:
+        """Only a function with a shard_map, or in its own layout, is traced again, and only for another mesh."""
+        return self._anatomy_under(layout.traced_under(mesh))
+
+    def plan(self, layout: Layout, count: int, program: Callable[[], Program] | None = None) -> Planned:
+        """In any thread. What goes wrong is in the record. `program` is another form of the layout."""
         devices, written = self.devices_for(count), self._written
 
         def candidate() -> Candidate:
             mesh = build_mesh(layout.mesh, devices)
             with in_mesh(mesh):
-                # Only a function with a shard_map is traced again, and only for another count of devices.
-                anatomy = self._anatomy_under(layout.traced_under(mesh.abstract_mesh))
-                executable = Executable.of(layout.constrain(anatomy, mesh.abstract_mesh), written.inputs, mesh)
+                anatomy = self.anatomy_of(layout, mesh.abstract_mesh)
+                laid_out = program() if program else layout.constrain(anatomy, mesh.abstract_mesh)
+                executable = Executable.of(laid_out, written.inputs, mesh)
             return Candidate(
                 Problem(Computation(written.inputs, functools.partial(as_written, executable)), self.context),
                 executable,

@@ -9,8 +9,8 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 import jax
 
 from pipeline.layouts.classes import Classes
-from pipeline.layouts.factors import Lowering
 from pipeline.layouts.graph import FlatValue, Schedule
+from pipeline.program.factors import Lowering
 from pipeline.program.program import Program
 from pipeline.program.roles import roles
 

@@ -43,12 +43,16 @@ class Shortlist:
         # The compiler follows a plain layout best, so the first has one axis and the second two, if they can.
         most_axes = len(self._distances) + 1
         best = min(costs, key=lambda at: costs[at] * _PRICE_OF_HASTE ** (len(self._candidates[at].axes) > most_axes))
-        self._distances[self._candidates[best]] = np.abs(self._traits - self._traits[best]).sum(axis=1)
+        self.mark(self._candidates[best])
         return self._candidates[best]
+
+    def mark(self, candidate: LayoutCandidate) -> None:
+        """As taken."""
+        self._distances[candidate] = np.abs(self._traits - self._traits_of(candidate)).sum(axis=1)
 
     def learn(self, candidate: LayoutCandidate, time_s: float, memory_bytes: float) -> None:
         estimate = candidate.estimate
-        if min(time_s, memory_bytes, estimate.time_s, estimate.memory_bytes) > 0:
+        if candidate in self._distances and min(time_s, memory_bytes, estimate.time_s, estimate.memory_bytes) > 0:
             self._errors[candidate] = np.log(time_s / estimate.time_s), np.log(memory_bytes / estimate.memory_bytes)
 
     def _traits_of(self, candidate: LayoutCandidate) -> NDArray[np.float64]:

@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.layouts.classes import Classes, dimensions
-from pipeline.layouts.factors import Factor, Lowering
 from pipeline.layouts.graph import FlatValue, Op, Schedule
 from pipeline.layouts.roles import weights
+from pipeline.program.factors import Factor, Lowering
 
 Integers = NDArray[np.int64]
 Storage = Literal["weights", "optimizer"]

@@ -6,10 +6,10 @@ from jax.sharding import AbstractMesh, PartitionSpec
 
 from pipeline.layouts.anatomy import Anatomy
 from pipeline.layouts.classes import dimensions
-from pipeline.layouts.factors import Lowering
 from pipeline.layouts.graph import FlatValue, Op
 from pipeline.layouts.sites import LayoutAxes
 from pipeline.program.constrain import Constraint, PerDevice, constrain
+from pipeline.program.factors import Lowering
 from pipeline.program.program import Program
 
 
@@ -22,27 +22,30 @@ class Specs:
 
     @property
     def of_inputs(self) -> list[PartitionSpec]:
-        return self._of_values(self._anatomy.graph.inputs)
+        return self.of_values(self._anatomy.graph.inputs)
 
-    def constrained(self, mesh: AbstractMesh) -> Program:
+    def constrained(self, mesh: AbstractMesh, *, within: bool = True) -> Program:
         """Constraints stand around kernels and loops. Between them the compiler has no choice that matters."""
         anatomy, graph = self._anatomy, self._anatomy.graph
+        around = Constraint(self.of_inputs, self.of_values(anatomy.destinations))
+        if not within:
+            return constrain(anatomy.program, mesh, around, {})
         inside = {address: self._of_kernel(stages) for address, stages in graph.kernels.items()}
         for address, sides in graph.loops.items():
-            operands, results = (self._of_values(side, loosely=True) for side in sides)
+            operands, results = (self.of_values(side, loosely=True) for side in sides)
             inside[address] = Constraint(operands, results)
-        around = Constraint(self.of_inputs, self._of_values(anatomy.destinations))
         return constrain(anatomy.program, mesh, around, inside)
 
     def _of_kernel(self, stages: Sequence[Op]) -> Constraint | PerDevice:
-        kernel, results = stages[0], self._of_values(stages[-1].results, loosely=True)
+        kernel, results = stages[0], self.of_values(stages[-1].results, loosely=True)
         if kernel.rule.lowering is Lowering.LOCAL:
             return PerDevice([Constraint(self._of_operands(each), self._of_results(each)) for each in stages], results)
-        lying = enumerate(zip(kernel.operands, self._of_values(kernel.operands, loosely=True), strict=True))
+        lying = enumerate(zip(kernel.operands, self.of_values(kernel.operands, loosely=True), strict=True))
         stored = {n: spec for n, (value, spec) in lying if self._sites.is_stored[self._sites.of[value]]}
-        return Constraint(self._of_operands(kernel, loosely=True), results, stored)
+        is_added_up = any(value in self._anatomy.graph.accumulated for value in kernel.results)
+        return Constraint(self._of_operands(kernel, loosely=True), [None] if is_added_up else results, stored)
 
-    def _of_values(self, values: Sequence[FlatValue], *, loosely: bool = False) -> list[PartitionSpec]:
+    def of_values(self, values: Sequence[FlatValue], *, loosely: bool = False) -> list[PartitionSpec]:
         specs = []
         for value in values:
             columns = {axis: column for column, (_, axis) in enumerate(dimensions(value))}

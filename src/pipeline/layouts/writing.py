@@ -32,13 +32,17 @@ def layouts_text(best: Sequence[Found], point: Point, info: WorkloadInfo, target
     path = Path(info.path)
     place = f"For {counted(point.devices, f'{target} device')}{f' at size {point.size}' if point.size else ''}."
     head = _HEAD_OF_A_SCRIPT if info.is_script else _HEAD
-    lines = [head, *_comment(f"{place} A dimension is INPUT:AXIS, and stands for all that must be split like it.", 0)]
+    lines = [head, *_comment(f"{place} A dimension is INPUT:AXIS, and stands for all that must be sharded like it.", 0)]
     lines.append("LAYOUTS = {")
     for rank, found in enumerate(best, 1):
         time = f"{format_seconds(found.seconds)} predicted, " if found.record["predicted"] else ""
         lines += _comment(f"{time}{format_bytes(found.need)}: {found.sentence}", 4)
         lines.append(f'    "found_{rank}": Layout(')
-        lines += [f"        {name}={_literal(value)}," for name, value in vars(found.layout).items() if value]
+        lines += [
+            f"        {name}={_literal(value)},"
+            for name, value in vars(found.layout).items()
+            if value or (value == {} and name == "as_written")
+        ]
         lines.append("    ),")
     if info.is_script:
         return "\n".join([*lines, "}", ""])
@@ -58,10 +62,14 @@ def _comment(text: str, indent: int) -> list[str]:
 
 
 def _literal(value: object) -> str:
-    """Text, whole numbers, and lists and mappings of them are written alike in JSON and in Python."""
-    if isinstance(value, tuple):
+    """Text and whole numbers are written alike in JSON and in Python."""
+    if isinstance(value, tuple | bool):
         return repr(value)
-    text = json.dumps(value, ensure_ascii=False)
+    if isinstance(value, list):  # a spec may hold None
+        return f"[{', '.join('None' if each is None else _literal(each) for each in value)}]"
+    pairs = value.items() if isinstance(value, Mapping) else ()
+    text = ", ".join(f"{_literal(key)}: {_literal(each)}" for key, each in pairs)
+    text = f"{{{text}}}" if isinstance(value, Mapping) else json.dumps(value, ensure_ascii=False)
     if isinstance(value, Mapping) and len(text) > _WIDTH - 20:
         entries = "".join(f"            {_literal(key)}: {_literal(each)},\n" for key, each in value.items())
         return f"{{\n{entries}        }}"

@@ -25,8 +25,8 @@ _TRACED_APART = (Kind.SCOPE, Kind.SCAN, Kind.WHILE, Kind.COND)
 class Constraint:
     """On what goes into an equation, or a program, and what comes out."""
 
-    operands: Sequence[PartitionSpec]
-    results: Sequence[PartitionSpec]
+    operands: Sequence[PartitionSpec | None]  # None is the compiler's choice
+    results: Sequence[PartitionSpec | None]
     stored: Mapping[int, PartitionSpec] = field(default_factory=dict)  # the weights among the operands, as they lie
 
 
@@ -86,9 +86,9 @@ class _Constrain(Remesh):
             self._address, self._gathered = outer
         return results if constraint is None else list(map(_constrained, results, constraint.results))
 
-    def _operand(self, value: Array, spec: PartitionSpec, stored: PartitionSpec | None) -> Array:
+    def _operand(self, value: Array, spec: PartitionSpec | None, stored: PartitionSpec | None) -> Array:
         """A remat's block gathers a weight once, to recompute and to go back. Elsewhere it would be held too long."""
-        if stored is None:
+        if stored is None or spec is None:
             return _constrained(value, spec)
         gathered = {} if self._gathered is None else self._gathered
         if (id(value), spec) not in gathered:
@@ -97,12 +97,14 @@ class _Constrain(Remesh):
         return gathered[id(value), spec][1]
 
 
-def _placed(value: Array, spec: PartitionSpec) -> Array:
+def _placed(value: Array, spec: PartitionSpec | None) -> Array:
+    if spec is None:
+        return value
     placed: Array = jax.lax.with_sharding_constraint(value, NamedSharding(jax.sharding.get_abstract_mesh(), spec))
     return placed
 
 
-def _constrained(value: Array, spec: PartitionSpec) -> Array:
+def _constrained(value: Array, spec: PartitionSpec | None) -> Array:
     is_array = getattr(value, "shape", ()) and not isinstance(jax.typeof(value), jax.ref.AbstractRef)
     return _placed(value, spec) if is_array else value
 

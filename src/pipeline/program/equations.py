@@ -27,6 +27,18 @@ class SourceSpan:
     def source(self) -> str:
         return ownership.place(self.file, self.position[0])
 
+    @property
+    def expression(self) -> ast.expr | None:
+        line, column, end_line, end_column = self.position
+        ending = [
+            node
+            for node in ast.walk(syntax(self.file))
+            if isinstance(node, ast.expr) and (node.end_lineno, node.end_col_offset) == (end_line, end_column)
+        ]
+        # A method called on a later line than its object starts at the method's name.
+        around = [node for node in ending if (node.lineno, node.col_offset) <= (line, column)]
+        return max(around, key=lambda node: (node.lineno, node.col_offset), default=None)
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -36,6 +48,7 @@ class Origin:
     is_differentiated: bool = False  # it is part of a forward or a backward pass
     in_backward_pass: bool = False
     is_transposed: bool = False  # JAX wrote it for a backward pass, so its lines are those of the forward one
+    is_recomputed: bool = False  # by a `jax.checkpoint`, in the backward pass
 
     def within(self, eqn: core.JaxprEqn, is_user_file: Callable[[str], bool] | None) -> "Origin":
         """Of an equation in the body of this one."""
@@ -46,6 +59,7 @@ class Origin:
             is_differentiated=self.is_differentiated or backward or "jvp(" in names,
             in_backward_pass=self.in_backward_pass or backward,
             is_transposed=(self.is_transposed or backward) and OWN_BACKWARD not in names,
+            is_recomputed=self.is_recomputed or "rematted_computation" in names,
         )
 
     @property
@@ -91,17 +105,7 @@ class Equation:
 
     @property
     def expression(self) -> ast.expr | None:
-        if self.span is None:
-            return None
-        line, column, end_line, end_column = self.span.position
-        ending = [
-            node
-            for node in ast.walk(syntax(self.span.file))
-            if isinstance(node, ast.expr) and (node.end_lineno, node.end_col_offset) == (end_line, end_column)
-        ]
-        # A method called on a later line than its object starts at the method's name.
-        around = [node for node in ending if (node.lineno, node.col_offset) <= (line, column)]
-        return max(around, key=lambda node: (node.lineno, node.col_offset), default=None)
+        return self.span.expression if self.span else None
 
 
 class Equations:

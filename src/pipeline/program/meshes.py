@@ -124,5 +124,6 @@ def describe(
         spec=spec,
         shard_shape=None if sharding is None else list(sharding.shard_shape(tuple(shape))),
         multiplied=None,
+        parameter=None,
         donation=None,
     )

@@ -13,6 +13,7 @@ from markupsafe import Markup
 
 from pipeline.analysis.digest import distinct_findings
 from pipeline.analysis.phrases import place_name, some, step_sentence
+from pipeline.analysis.seeking import best_layout
 from pipeline.analysis.selection import by_workload, contender, device_kinds, global_size, grouped, min_difference
 from pipeline.analysis.verdict import sweep_caveats, verdict
 from pipeline.report.charts import workload_charts
@@ -47,6 +48,7 @@ class Section:
     workload: str
     anchor: str
     verdict: list[str]
+    best_layout: Record | None
     illustrated: bool
     timed: bool
     plots: list[Plot]
@@ -64,6 +66,7 @@ def write_report(results: Results, folder: Path, mapping: Mapper = map) -> None:
     ]
     page = _template().render(
         sweep=results["sweep"],
+        kind="search" if any(point["layout"] for point in points) else results["sweep"]["verb"],
         total=len(points),
         hardware=some(device_kinds(points)),
         statuses=Counter(point["status"] for point in points),
@@ -104,7 +107,9 @@ def _section(
     pictures = layouts(points) if illustrated else []
     timed, table = any(point["time"] for point in points), listing(points, difference)
     tables = [(point, found) for point in explained(points) if (found := details(point, _DETAIL_ROWS))]
-    return Section(workload, f"workload-{slug}", sentences, illustrated, timed, plots, pictures, table, tables)
+    return Section(
+        workload, f"workload-{slug}", sentences, best_layout(points), illustrated, timed, plots, pictures, table, tables
+    )
 
 
 def _plot(chart: Chart, svgs: list[str], stem: str) -> Plot:

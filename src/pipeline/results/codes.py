@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from pipeline.wording import suggestion
 
-# Gravest first.
+# Those that have no price come first. A point's others are ordered by their cost.
 FINDING_CODES = (
     "wrong_result",
     "replicas_differ",
@@ -13,10 +13,16 @@ FINDING_CODES = (
     "wont_fit",
     "recompiles",
     "state_replicated",
+    "parameters_replicated",
     "gathers_saved",
     "full_gather",
+    "halo_exceeded",
+    "needless_reshard",
     "needless_sum",
     "collective_in_loop",
+    "work_replicated",
+    "constant_replicated",
+    "attention_scores",
     "transfer_per_call",
     "output_replicated",
     "donation_unused",

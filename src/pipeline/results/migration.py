@@ -10,7 +10,7 @@ from pipeline.results.records import Record
 
 # For each part of a record, the fields that were added to it, with what stands for them in a record from before.
 # A field that is missing and not listed here is damage.
-_ARRAY: dict[str, object] = {"multiplied": None, "donation": None}
+_ARRAY: dict[str, object] = {"multiplied": None, "parameter": None, "donation": None}
 _ORIGIN: dict[str, object] = {"stack": [], "scope": None}
 ADDED: dict[str, dict[str, object]] = {
     "": {
@@ -19,9 +19,10 @@ ADDED: dict[str, dict[str, object]] = {
         "env": {},
         **dict.fromkeys(("location", "excuse", "not_finite", "fingerprints", "traffic", "throughput", "predicted")),
         **dict.fromkeys(("profile", "trace", "layout", "recompiles", "callback_shapes", "remedies", "step")),
-        **dict.fromkeys(("loops", "sought", "command")),
+        **dict.fromkeys(("loops", "sought", "command", "waste")),
     },
     "step": {"note": None},
+    "layout": {"code": None, "constraints": []},
     "memory": {"host_bytes": None, "at_peak": None},
     "location": {"suspects": [], "edges": None},
     "location.parting.difference": {"edges": None},
@@ -42,9 +43,11 @@ ADDED: dict[str, dict[str, object]] = {
         "parts": [],
         "per_iteration": None,
         "counted": None,
+        "excess": None,
+        "needed": None,
         **_ORIGIN,
     },
-    "findings": {"remedy": None, **_ORIGIN},
+    "findings": {"remedy": None, "cost": None, **_ORIGIN},
 }
 _LARGE = 0.45  # of the largest sharded input
 

@@ -25,6 +25,7 @@ class ArrayInfo(TypedDict):
     spec: Spec | None  # None where the layout has no name on the point's mesh
     shard_shape: list[int] | None
     multiplied: bool | None  # an input that a matmul or a model's lookup takes as it is, as they do weights
+    parameter: bool | None  # an input that the program trains, or in one that trains nothing, multiplies as weights
     donation: Literal["reused", "unused"] | None
 
 
@@ -138,6 +139,8 @@ class Collective(CodeOrigin):
     use: str | None  # of one that has no pattern: what takes its result, such as "sort"
     part_of_input: float | None  # a gathered shard, against that of the largest input that it comes from
     rebuilds_axis: bool  # it gathers an axis as long as an input's sharded one
+    excess: str | None  # why it sends more than its floor, such as "halo"
+    needed: float | None  # then the share of its bytes that the floor allows
 
 
 class Traffic(TypedDict):
@@ -208,8 +211,28 @@ class Predicted(TypedDict):
     unmodelled: list[Unmodelled]
 
 
+class Waste(CodeOrigin):
+    """Memory or arithmetic of a device beyond its floor, as the engine measured it for the finding with this code."""
+
+    code: str
+    what: str
+    amount: float  # bytes or flops
+    total: float  # of which that is a part
+
+
+class Cost(TypedDict):
+    """What a device would save in a call."""
+
+    sent_bytes: int | None
+    memory_bytes: int | None
+    flops: float | None
+    time_s: float | None  # predicted
+    share: float  # of the predicted time if there is one; else of the device's traffic, memory or arithmetic
+
+
 class Finding(CodeOrigin):
     code: str
+    cost: Cost | None  # None for a fault that has no price, such as a wrong result
     message: str
     source_text: str | None
     expected: bool  # listed in the workload's EXPECTED
@@ -260,6 +283,8 @@ class FoundLayout(TypedDict):
     store: dict[str, str]  # for a mesh axis, "weights" or "optimizer"
     notes: list[str]  # on the whole search; only its first point has any
     file: str | None  # the workload in the sweep folder that has it as a variant
+    code: str | None  # in plain JAX
+    constraints: list[Edit]  # those that the code asks for
 
 
 class OtherProgram(TypedDict):
@@ -321,6 +346,7 @@ class Record(TypedDict):
     layout: FoundLayout | None
     recompiles: list[str | None] | None  # the line of each program that the second call compiled
     callback_shapes: list[list[int]] | None  # of the arrays that callbacks take and return
+    waste: list[Waste] | None
     remedies: list[Remedy] | None
     findings: list[Finding]
     expected: list[str]  # the codes and lines of findings that the workload intends

@@ -25,6 +25,7 @@ def point_description(record: Record) -> str:
         paragraphs.append("**Pending.** This point had not run when the sweep was last logged.")
     if layout := record["layout"]:
         paragraphs.append(f"**Layout:** {markdown.text(layout['sentence'])}.")
+        paragraphs += [markdown.code(layout["code"])] if layout["code"] else []
     if missing := shortfall(record):
         paragraphs.append(f"**Does not fit.** {missing}")
     if (check := record["check"]) and check["size"] != record["size"]:

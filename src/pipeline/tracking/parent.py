@@ -10,6 +10,7 @@ import yaml
 from pipeline.analysis.verdict import sweep_caveats, verdict
 from pipeline.privacy import public_config, without_passwords
 from pipeline.results.records import Results
+from pipeline.results.searches import LAYOUTS
 from pipeline.tracking import markdown
 from pipeline.tracking.outline import Outline
 from pipeline.tracking.point_runs import problem_of
@@ -63,12 +64,13 @@ def _worst_first(results: Results) -> dict[str, list[str]]:
     return dict(sorted(verdict(results).items(), key=lambda item: item[0] not in troubled))
 
 
-def parent_artifacts(folder: Path, uri: str) -> dict[str, bytes | Path]:
-    return dict(_files(folder, uri))
+def parent_artifacts(results: Results, folder: Path, uri: str) -> dict[str, bytes | Path]:
+    layouts = {file for point in results["points"] if point["layout"] and (file := point["layout"]["file"])}
+    return dict(_files([*_FILES, *sorted(layouts | {LAYOUTS} if layouts else ())], folder, uri))
 
 
-def _files(folder: Path, uri: str) -> Iterator[tuple[str, bytes | Path]]:
-    for name in _FILES:
+def _files(names: list[str], folder: Path, uri: str) -> Iterator[tuple[str, bytes | Path]]:
+    for name in names:
         if (folder / name).is_file():
             # The command and the config can hold the tracking URI, and others may read this server.
             text = (folder / name).read_bytes().decode(errors="surrogateescape")

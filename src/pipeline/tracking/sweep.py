@@ -47,7 +47,7 @@ def log_sweep(
 
         views_ready()
         with as_tracking_error(uri):
-            artifacts = parent_artifacts(folder, uri)
+            artifacts = parent_artifacts(results, folder, uri)
         words = parent_words(results, outline, experiment_id, parent_id, "report.html" in artifacts)
         writer.write(replace(parent, tags=parent.tags | words, artifacts=artifacts))
         writer.remove_strays()

@@ -20,7 +20,8 @@ from pipeline.layouts.planner import Planned, Planner, Written, planned
 from pipeline.layouts.searching import Search
 from pipeline.layouts.writing import layouts_text
 from pipeline.results.files import write_atomically
-from pipeline.results.points import Point
+from pipeline.results.points import SCRIPT_STRATEGY, Point
+from pipeline.results.records import Record
 from pipeline.results.searches import SearchOrder, found_point
 from pipeline.results.writer import RecordWriter, record_path
 from pipeline.runtime.context import Context
@@ -55,8 +56,13 @@ class CellSearch:
                 compiling=functools.partial(self._send, "compiling"),
                 avoid=self._order.avoid,
             )
+
+            def own() -> Record | None:
+                records = (future.result() for future in wait(planning, self._left_s).done)
+                return next((each for each in records if each and each["strategy"] in ("jit", SCRIPT_STRATEGY)), None)
+
             try:
-                self._search.run()
+                self._search.run(own)
             except KeyboardInterrupt:
                 self._search.note_interruption()
                 raise
@@ -89,9 +95,11 @@ class CellSearch:
     def _send(self, kind: str, content: object) -> None:
         os.write(self._order.channel, json.dumps([kind, content]).encode() + b"\n")  # which raises once nobody listens
 
-    def _plan_own(self, own_task: Callable[[Point], Task], point: Point) -> None:
-        if not record_path(self._writer.path, point.id).exists():
-            self._write(planned(own_task(point)))
+    def _plan_own(self, own_task: Callable[[Point], Task], point: Point) -> Record | None:
+        if record_path(self._writer.path, point.id).exists():
+            return None
+        self._write(result := planned(own_task(point)))
+        return result.record
 
     def _write(self, result: Planned) -> None:
         if result.program_text:

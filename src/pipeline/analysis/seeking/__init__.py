@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from pipeline.analysis.seeking.brackets import Bracket, brackets, stepping_stones
+from pipeline.analysis.seeking.brackets import Bracket, best_layout, brackets, stepping_stones
 from pipeline.analysis.seeking.counts import next_count
 from pipeline.analysis.seeking.sizes import next_size
 
-__all__ = ["Bracket", "brackets", "next_value", "stepping_stones"]
+__all__ = ["Bracket", "best_layout", "brackets", "next_value", "stepping_stones"]
 
 _MOST_REFUSALS = 4
 

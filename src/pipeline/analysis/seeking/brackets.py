@@ -86,6 +86,13 @@ def stepping_stones(records: Sequence[Record]) -> set[str]:
     return {each["id"] for each in records if each["sought"] and each["status"] != "pending"} - outcomes
 
 
+def best_layout(records: Sequence[Record]) -> Record | None:
+    """A search's answer: the first layout of its last cell, which has the most devices."""
+    passed = stepping_stones(records)
+    firsts = [each for each in records if each["layout"] and each["strategy"] == "found_1" and each["id"] not in passed]
+    return firsts[-1] if firsts else None
+
+
 def _setting(record: Record) -> Hashable:
     strategy = "found_1" if record["layout"] else record["strategy"]
     fixed = (record["devices"], record["processes"]) if record["sought"] == "size" else nominal_size(record)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from pipeline.analysis.seeking import stepping_stones
+from pipeline.analysis.seeking import best_layout, stepping_stones
 from pipeline.analysis.selection import (
     by_workload,
     different_operations,
@@ -22,7 +22,7 @@ from pipeline.analysis.verdict.plans import measured_links_sentences, plan_sente
 from pipeline.analysis.verdict.sought import sought_sentences
 from pipeline.analysis.verdict.throughput import throughput_sentences
 from pipeline.analysis.verdict.winners import ranking_sentences
-from pipeline.results.records import Record, Results
+from pipeline.results.records import Record, Results, fits
 from pipeline.wording import printable
 
 __all__ = ["sweep_caveats", "verdict"]
@@ -49,8 +49,8 @@ def _sentences(tried: Sequence[Record], results: Results) -> list[str]:
     else:
         answers = _measured_answers(points, min_difference(results))
     return [
-        *alarm_sentences(points),
         *_search_sentences(points),
+        *alarm_sentences(points),
         *(answers or [_why_no_answer(points, planned)]),
         *unfinished_sentences(points),
         *measurement_caveats(points),
@@ -59,10 +59,11 @@ def _sentences(tried: Sequence[Record], results: Results) -> list[str]:
 
 def _search_sentences(points: Sequence[Record]) -> list[str]:
     """A search's first point is its best, and holds the notes on the whole."""
-    for point in points:
-        if layout := point["layout"]:
-            return [*layout["notes"], f"The best layout found, {point['strategy']}, has {layout['sentence']}."]
-    return []
+    if (best := best_layout(points)) is None or (layout := best["layout"]) is None:
+        return []
+    answer = [f"The best layout found is {best['strategy']}: {layout['sentence']}."]
+    is_usable = best["status"] == "planned" and fits(best) is not False
+    return [*answer, *layout["notes"]] if is_usable else [*layout["notes"], *answer]
 
 
 def _measured_answers(points: Sequence[Record], difference: float) -> list[str]:

@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -115,10 +115,11 @@ class Respecs:
         finer = tuple(layout) if any(layout) else self.finer(shape, tuple(layout))
         return as_spec(finer) if any(finer) else None
 
-    def finer(self, shape: Sequence[int], layout: ShardedAxes) -> ShardedAxes:
-        """With each mesh axis that it does not use on its longest dimension that divides."""
+    def finer(self, shape: Sequence[int], layout: ShardedAxes, axes: Collection[str] = ()) -> ShardedAxes:
+        """With each mesh axis, or each of `axes`, that it does not use on its longest dimension that divides."""
         finer = list(layout)
-        for axis in (axis for axis, size in self._mesh.items() if size > 1 and all(axis not in a for a in layout)):
+        unused = (axis for axis, size in self._mesh.items() if size > 1 and all(axis not in a for a in layout))
+        for axis in (axis for axis in unused if axis in (axes or self._mesh)):
             fitting = [n for n, length in enumerate(shape) if length % self.ways((*finer[n], axis)) == 0]
             if fitting:
                 longest = max(fitting, key=lambda n: shape[n] // self.ways(finer[n]))

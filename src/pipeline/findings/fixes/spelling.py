@@ -28,13 +28,13 @@ def as_spec(layout: ShardedAxes) -> jax.P:
     return jax.P(*entries)
 
 
-def spelt(spec: SpecOrAuto) -> str:
+def spelt(spec: SpecOrAuto, name: str = "P") -> str:
     if spec is None:
         return "None"
-    entries = [meshes.axes_of(entry) for entry in spec]
-    while entries and not entries[-1]:
+    entries = [f"{name}.UNCONSTRAINED" if e is jax.P.UNCONSTRAINED else spelt_axes(meshes.axes_of(e)) for e in spec]
+    while entries and entries[-1] == "None":
         entries.pop()
-    return f"P({', '.join(map(spelt_axes, entries))})"
+    return f"{name}({', '.join(entries)})"
 
 
 @dataclass(frozen=True)

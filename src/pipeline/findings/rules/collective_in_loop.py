@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from pipeline.findings import costs
 from pipeline.findings.diagnosis import Diagnosis, Fix, Proposal, advised, subject
 from pipeline.findings.traffic import by_line, bytes_per_call, how_often, largest_in_words, spelt_axes, unexplained
 from pipeline.hlo.flow import LINEAR, reached
@@ -45,7 +46,7 @@ def detect(record: Record) -> Iterator[Diagnosis]:
         why, advice = _USES.get(worst["use"] or "", _ANY_USE)
         what = f"{subject(record, source)}: {largest_in_words([worst], record)} inside a loop, {how_often(worst)}{why}."
         leads = {"other_axis": _USES["stepping"][1], "loop_per_shard": advice}
-        yield advised("collective_in_loop", source, what, leads, f"{advice}.", record)
+        yield advised("collective_in_loop", source, what, leads, f"{advice}.", record, costs.of_traffic(found, record))
 
 
 def propose(bench: "Workbench") -> Iterator[Proposal]:

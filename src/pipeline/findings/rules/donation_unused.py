@@ -4,10 +4,10 @@ import ast
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from pipeline.findings import costs
 from pipeline.findings.diagnosis import Diagnosis, Fix, Proposal, advised, and_more, line_of, subject
 from pipeline.findings.inputs import held_bytes, shard_bytes
 from pipeline.results.records import ArrayInfo, Record
-from pipeline.wording import format_bytes
 
 if TYPE_CHECKING:
     from pipeline.findings.fixes.workbench import Workbench
@@ -25,22 +25,21 @@ def detect(record: Record) -> Iterator[Diagnosis]:
         return
     largest, source = max(unused, key=shard_bytes), line_of("donation_unused", record)
     output = _successor(largest, record)
-    if _has_a_free_twin(largest, record):
+    if output is None or _has_a_free_twin(largest, record):
         why, otherwise = (
             "it is never read, so JAX does not hand it over",
             "Delete it before the call, and do not pass it.",
         )
-    elif output is None:
-        why, otherwise = "no output of its shape and dtype is left for it", "Return its new value, or do not donate it."
     elif output["dtype"] != largest["dtype"]:
         why, otherwise = f"it is {largest['dtype']} and {output['path']} is {output['dtype']}", "Give both one dtype."
     else:
         why, otherwise = f"{output['path']} is sharded differently", "Give both one sharding."
     what = (
         f"{subject(record, source)} reuses nothing of the donated {largest['path']}{and_more(unused, 'input')}, "
-        f"{format_bytes(sum(map(shard_bytes, unused)))} on each device, because {why}."
+        f"because {why}."
     )
-    yield advised("donation_unused", source, what, _LEADS, otherwise, record)
+    cost = costs.of_memory(sum(map(shard_bytes, unused)), record)
+    yield advised("donation_unused", source, what, _LEADS, otherwise, record, cost)
 
 
 def propose(bench: "Workbench") -> Iterator[Proposal]:
@@ -55,12 +54,14 @@ def propose(bench: "Workbench") -> Iterator[Proposal]:
 
 
 def _unused(record: Record) -> list[ArrayInfo]:
+    """Where no output is left that could take its buffer, nothing is lost."""
     unused = [leaf for leaf in record["inputs"] or [] if leaf.get("donation") == "unused"]
+    unused = [leaf for leaf in unused if _successor(leaf, record) or _has_a_free_twin(leaf, record)]
     return unused if sum(map(shard_bytes, unused)) >= _WORTH_DONATING * held_bytes(record) else []
 
 
 def _has_a_free_twin(donated: ArrayInfo, record: Record) -> bool:
-    """An output that could take its buffer, and has no other input's."""
+    """Whether an output of that type and sharding has no input's buffer."""
 
     def is_twin(leaf: ArrayInfo) -> bool:
         return (leaf["shape"], leaf["dtype"], leaf["spec"]) == (donated["shape"], donated["dtype"], donated["spec"])
@@ -73,7 +74,8 @@ def _successor(donated: ArrayInfo, record: Record) -> ArrayInfo | None:
     """The output that was most likely meant to take a donated input's place, and differs from it."""
     alike = [leaf for leaf in record["outputs"] or [] if leaf["shape"] == donated["shape"]]
     differing = [o for o in alike if (o["dtype"], o["shard_shape"]) != (donated["dtype"], donated["shard_shape"])]
-    return min(differing, key=lambda leaf: leaf["dtype"] != donated["dtype"], default=None)
+    free = [output for output in differing if _has_a_free_twin(output, record)]
+    return min(free, key=lambda leaf: leaf["dtype"] != donated["dtype"], default=None)
 
 
 def _like_the_inputs(bench: "Workbench", unused: list[ArrayInfo]) -> Iterator[Fix]:

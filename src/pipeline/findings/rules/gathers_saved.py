@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from pipeline.findings import costs
 from pipeline.findings.diagnosis import Diagnosis, Fix, Proposal, advised, subject
 from pipeline.findings.traffic import by_line, bytes_per_call, costly
 from pipeline.results.records import Collective, Record
-from pipeline.wording import format_bytes
 
 if TYPE_CHECKING:
     from pipeline.findings.fixes.workbench import Workbench
@@ -21,12 +21,10 @@ def collectives(record: Record) -> list[Collective]:
 
 def detect(record: Record) -> Iterator[Diagnosis]:
     for source, gathers in by_line(collectives(record)).items():
-        what = (
-            f"{subject(record, source)} gathers each layer's weights, and the loop keeps them all for the backward "
-            f"pass: {format_bytes(sum(map(bytes_per_call, gathers)))} on every device."
-        )
+        what = f"{subject(record, source)} gathers each layer's weights, and keeps them all for the backward pass."
+        cost = costs.of_memory(sum(bytes_per_call(each) - (each["result_bytes"] or 0) for each in gathers), record)
         otherwise = "Wrap the layer in jax.checkpoint, with the gather inside it."
-        yield advised("gathers_saved", source, what, _LEADS, otherwise, record)
+        yield advised("gathers_saved", source, what, _LEADS, otherwise, record, cost)
 
 
 def propose(bench: "Workbench") -> Iterator[Proposal]:

@@ -1,35 +1,51 @@
-"""Under check_vma=False, a backward pass sums copies that are equal."""
+"""A sum adds up copies that are equal, or far more than is kept of it."""
 
 import ast
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from pipeline.findings import costs
 from pipeline.findings.diagnosis import Diagnosis, Fix, Proposal, advised, subject
-from pipeline.findings.traffic import by_line, costly, largest_array_bytes, largest_in_words
+from pipeline.findings.traffic import by_line, costly, largest_array_bytes, largest_in_words, matters, with_excess
 from pipeline.results.records import Collective, Edit, Record
 
 if TYPE_CHECKING:
     from pipeline.findings.fixes.workbench import Workbench
 
 _LEADS = {"check_vma": "Turn the check on, so that JAX knows what is replicated"}
+_CAUSES = {
+    "part_kept": (
+        ", of which only a small part or a further sum is kept.",
+        "Take that part or sum on each device first, inside jax.shard_map, and `psum` the result.",
+    ),
+    "shard_kept": (
+        ", of which each device keeps only its own shard.",
+        "A reduce-scatter sends half as much: use `jax.lax.psum_scatter`, inside jax.shard_map.",
+    ),
+}
+_OF_COPIES = (
+    " in the backward pass, though those devices hold the same values. A shard_map with check_vma=False must assume "
+    "that they differ.",
+    "Pass check_vma=True.",
+)
 
 
 def collectives(record: Record) -> list[Collective]:
-    return costly(record, "copies")
+    # Where XLA adds up copies only to move data, `full_gather` and `collective_in_loop` have more to say.
+    sums = by_line(each for each in with_excess(record, *_CAUSES) if each["pattern"] not in (None, "embedding"))
+    return [*costly(record, "copies"), *(each for alike in sums.values() if matters(alike, record) for each in alike)]
 
 
 def detect(record: Record) -> Iterator[Diagnosis]:
     for source, sums in by_line(collectives(record)).items():
-        what = (
-            f"{subject(record, source)}: {largest_in_words([max(sums, key=largest_array_bytes)], record)} in the "
-            "backward pass, though those devices hold the same values. A shard_map with check_vma=False must assume "
-            "that they differ."
-        )
-        yield advised("needless_sum", source, what, _LEADS, "Pass check_vma=True.", record)
+        largest = max(sums, key=largest_array_bytes)
+        why, otherwise = _OF_COPIES if largest["use"] == "copies" else _CAUSES[largest["excess"] or ""]
+        what = f"{subject(record, source)}: {largest_in_words([largest], record)}{why}"
+        yield advised("needless_sum", source, what, _LEADS, otherwise, record, costs.of_traffic(sums, record))
 
 
 def propose(bench: "Workbench") -> Iterator[Proposal]:
-    for source, _, _ in bench.largest_by_line(collectives(bench.record)):
+    for source, _, _ in bench.largest_by_line(costly(bench.record, "copies")):
         yield Proposal(source, _checking_vma(bench, source))
 
 

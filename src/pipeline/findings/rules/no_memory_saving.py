@@ -2,14 +2,27 @@
 
 from collections.abc import Iterator
 
+from pipeline.findings import costs
 from pipeline.findings.diagnosis import Diagnosis, part_in_words, subject
 from pipeline.findings.inputs import shard_bytes, sharded_inputs
-from pipeline.findings.rules import full_gather, gathers_saved, output_replicated, state_replicated
+from pipeline.findings.rules import (
+    full_gather,
+    gathers_saved,
+    output_replicated,
+    parameters_replicated,
+    state_replicated,
+)
 from pipeline.results.records import Record
 from pipeline.wording import format_bytes
 
 _SAME_MEMORY = 0.8
-_CAUSES = (state_replicated.detect, gathers_saved.detect, full_gather.detect, output_replicated.detect)
+_CAUSES = (
+    state_replicated.detect,
+    parameters_replicated.detect,
+    gathers_saved.detect,
+    full_gather.detect,
+    output_replicated.detect,
+)
 
 
 def detect(record: Record) -> Iterator[Diagnosis]:
@@ -38,4 +51,5 @@ def detect(record: Record) -> Iterator[Diagnosis]:
         f"{subject(record)} needs {format_bytes(need)} on each of {record['devices']} devices, where one device alone "
         f"needs {format_bytes(unsharded)}, so more devices will not hold a larger problem. {advice}"
     )
-    yield Diagnosis("no_memory_saving", message, record["source"], causes=causes)
+    cost = None if causes else costs.of_memory(need - unsharded // record["devices"], record)
+    yield Diagnosis("no_memory_saving", message, record["source"], cost=cost, causes=causes)

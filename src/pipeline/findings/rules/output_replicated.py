@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from pipeline.findings import inputs
+from pipeline.findings import costs, inputs
 from pipeline.findings.diagnosis import Diagnosis, Proposal, advised, and_more, line_of, out_specs_setting, subject
 from pipeline.findings.rules import full_gather
 from pipeline.results.origins import lines_of, origin_at
@@ -30,7 +30,10 @@ def detect(record: Record) -> Iterator[Diagnosis]:
     gathers = full_gather.detect(record)
     if causes := tuple(each for each in gathers if source in (each.source, *lines_of(origin_at(record, each.source)))):
         otherwise = "The cause is its full_gather."
-    yield dataclasses.replace(advised("output_replicated", source, what, _LEADS, otherwise, record), causes=causes)
+    spare = sum(leaf["bytes"] - leaf["bytes"] // record["devices"] for leaf in replicated)
+    cost = None if causes else costs.of_memory(spare, record)
+    diagnosis = advised("output_replicated", source, what, _LEADS, otherwise, record, cost)
+    yield dataclasses.replace(diagnosis, causes=causes)
 
 
 def propose(bench: "Workbench") -> Iterator[Proposal]:

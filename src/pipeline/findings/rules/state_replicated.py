@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from pipeline.findings import costs
 from pipeline.findings.diagnosis import Diagnosis, Proposal, advised, and_more, line_of, subject
 from pipeline.findings.optimizer_state import replicated_state, spare_bytes
 from pipeline.findings.traffic import costly
 from pipeline.results.records import Collective, Record
-from pipeline.wording import format_bytes
 
 if TYPE_CHECKING:
     from pipeline.findings.fixes.workbench import Workbench
@@ -23,10 +23,10 @@ def detect(record: Record) -> Iterator[Diagnosis]:
         how = "replicated" if state["shard_shape"] == state["shape"] else "partly replicated"
         what = (
             f"{subject(record, source)} leaves {state['path']}{and_more(pairs, 'array')} {how}, though "
-            f"{weights['path']}, of the same shape, is sharded. That costs each device {format_bytes(spare)}."
+            f"{weights['path']}, of the same shape, is sharded."
         )
         otherwise = "Give the state the shardings of the weights, in and out."
-        yield advised("state_replicated", source, what, _LEADS, otherwise, record)
+        yield advised("state_replicated", source, what, _LEADS, otherwise, record, costs.of_memory(spare, record))
 
 
 def collectives(record: Record) -> list[Collective]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from pipeline.findings import costs
 from pipeline.findings.diagnosis import Diagnosis, subject
 from pipeline.findings.inputs import LARGE, sharded_inputs
 from pipeline.results.records import Record
@@ -20,4 +21,4 @@ def detect(record: Record) -> Iterator[Diagnosis]:
             f"{subject(record)} copies {format_bytes(copied)} to the devices at every call. Place the inputs once, "
             "with jax.device_put and the sharding that the function needs; pipeline.ops.assemble joins shards in place."
         )
-        yield Diagnosis("transfer_per_call", message, record["source"])
+        yield Diagnosis("transfer_per_call", message, record["source"], cost=costs.of_copies(copied, record))

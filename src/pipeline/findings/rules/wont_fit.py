@@ -6,7 +6,15 @@ from typing import TYPE_CHECKING
 
 from pipeline.findings.diagnosis import Diagnosis, Fix, Proposal, advised, part_in_words, subject
 from pipeline.findings.inputs import compiled_bytes, shard_bytes
-from pipeline.findings.rules import donation_unused, full_gather, gathers_saved, output_replicated, state_replicated
+from pipeline.findings.rules import (
+    attention_scores,
+    donation_unused,
+    full_gather,
+    gathers_saved,
+    output_replicated,
+    parameters_replicated,
+    state_replicated,
+)
 from pipeline.results.origins import lines_of
 from pipeline.results.records import CLOSED_OVER, MemoryPart, Record, fits, needed_bytes
 from pipeline.wording import counted, format_bytes
@@ -17,9 +25,9 @@ if TYPE_CHECKING:
 _LESS_MEMORY = 0.9  # for a fix that does not make it fit
 _WORTH_SHARDING = 0.01  # of the inputs' bytes on a device
 _CAUSES = {
-    "input": (state_replicated.detect,),
+    "input": (state_replicated.detect, parameters_replicated.detect),
     "output": (donation_unused.detect, state_replicated.detect, output_replicated.detect),
-    "temporary": (gathers_saved.detect, full_gather.detect),
+    "temporary": (gathers_saved.detect, full_gather.detect, attention_scores.detect),
 }
 _LEADS = {
     "recompute": "Rematerialize them in the backward pass",

@@ -44,6 +44,11 @@ class LaidOut(Result):
     def sentence(self) -> str:
         return self.record["layout"]["sentence"] if self.record["layout"] else ""
 
+    @property
+    def code(self) -> str:
+        """The layout in plain JAX: its mesh, the arguments' specs, and the constraints that it needs."""
+        return (self.record["layout"] and self.record["layout"]["code"]) or ""
+
     def apply(self, fn: Callable[..., Any], devices: Sequence[jax.Device] | None = None) -> JittedLayout:
         """`fn`, jitted in this layout: on the devices given, or else on those at hand, up to the count searched."""
         return self.layout.apply(fn, jax.devices()[: self.record["devices"]] if devices is None else devices)
@@ -62,7 +67,8 @@ class Layouts(list[LaidOut]):
 
     def __repr__(self) -> str:
         lines = [f"[{rank}] {_headline(each)}\n    {each.sentence}" for rank, each in enumerate(self)]
-        return "\n".join([*lines, *([f"own {_headline(self.own)}"] if self.own else []), *self.notes])
+        lines += [*([f"own {_headline(self.own)}"] if self.own else []), *self.notes]
+        return "\n".join([*lines, *(["", self[0].code] if self and self[0].code else [])])
 
     def _repr_html_(self) -> str:
         return f'<pre style="white-space: pre-wrap">{html.escape(repr(self))}</pre>'
@@ -84,7 +90,7 @@ def search(
 ) -> Layouts:
     """The best ways to shard `fn` over devices that need not be here, each planned and with `.apply(fn)`.
 
-    `mesh`, `in_specs` and `out_specs` describe the caller's own layout, which is set aside and planned as `.own`.
+    `mesh`, `in_specs` and `out_specs` describe the caller's own layout, which is planned as `.own`, and competes.
     If nothing fits, the one result is the nearest miss. Ctrl-C returns what has been found.
     `devices="min"` searches a few counts, each within `budget_s`, and gives the layouts for the fewest that fit.
     """
@@ -96,26 +102,28 @@ def search(
     if devices == "min":
         options |= {"target": target, "donate": donate, "keep": keep, "budget_s": budget_s}
         return fewest(lambda count: search(fn, *arguments, devices=count, **options), target)
+    own, notes = None, []
     with apart_from_caller() as context:
         subject = Subject(fn, arguments)
         wanted = wanted_mesh(subject, mesh, context, (in_specs, out_specs))
         count = (wanted.fixed_size or jax.device_count()) if devices is None else devices
         sizes = dict.fromkeys(wanted.sizes, -1) if mesh is None and len(wanted.sizes) == 1 else wanted.sizes
         donate = _donated(subject, sizes, wanted.own) if donate is None else subject.positions(donate)
+    if in_specs is not None or any(map(mesh_of, subject.leaves)):
+        try:
+            own = plan(fn, *arguments, devices=count, target=target, donate=donate, **options)
+        except ValueError as error:
+            notes.append(f"The call's own layout cannot be planned: {error}")
+    with apart_from_caller():
         files = UsersFiles()
         description = Description(contract.finding_codes("EXPECTED", expected), defined_at(subject.fn, files))
         written = Written(
             functools.partial(traced, subject.fn, subject.arguments, donate), sizes, subject.inputs(), description
         )
         searching = Search(_planner(subject, written, files, target, count), keep, budget_s, tell=_tell)
-        interrupted = _run(searching)
+        _run(searching, own)
         results = Layouts(_result(found, rank, searching, files) for rank, found in enumerate(searching.best, 1))
-        results.notes = searching.notes
-    if not interrupted and (in_specs is not None or any(map(mesh_of, subject.leaves))):
-        try:
-            results.own = plan(fn, *arguments, devices=count, target=target, donate=donate, **options)
-        except ValueError as error:
-            results.notes = [*results.notes, f"The call's own layout cannot be planned: {error}"]
+    results.own, results.notes = own, [*searching.notes, *notes]
     return results
 
 
@@ -133,16 +141,13 @@ def _donated(subject: Subject, sizes: dict[str, int], own: Mesh | None) -> tuple
     return ()
 
 
-def _run(searching: Search) -> bool:
-    """Whether it was interrupted."""
+def _run(searching: Search, own: Result | None) -> None:
     try:
-        searching.run()
+        searching.run(lambda: own and own.record)
     except KeyboardInterrupt:
         if not searching.best:
             raise
         searching.note_interruption()
-        return True
-    return False
 
 
 def _result(found: Found, rank: int, searching: Search, files: UsersFiles) -> LaidOut:

@@ -59,11 +59,11 @@ class PlannedStep:
 
     def traced_under(self, mesh: AbstractMesh) -> Program:
         """For a search. What a `shard_map` does depends on its mesh, and the script has traced it for one only."""
-        if not maps_over_devices(self.program.jaxpr):
-            return unshard(self.program)
-        if mesh.shape != self.program.mesh.shape:
+        if mesh.shape == self.program.mesh.shape:
+            return self.program
+        if maps_over_devices(self.program.jaxpr):
             raise ValueError(f"its shard_map is written for the mesh {dict(self.program.mesh.shape)}")
-        return self.program
+        return unshard(self.program)
 
     @property
     def _own_mesh(self) -> Mesh:

@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from pipeline.findings import traffic
+from pipeline.findings import costs, traffic
 from pipeline.findings.diagnosis import Diagnosis, Fix, Proposal, advised, fix_for, out_specs_setting, subject
 from pipeline.findings.inputs import LARGE, compiled_bytes, like_replicated, sharded_inputs
 from pipeline.findings.rules import collective_in_loop, state_replicated
-from pipeline.results.records import Collective, Record, sent_bytes
+from pipeline.results.records import Collective, Record
 
 if TYPE_CHECKING:
     from pipeline.findings.fixes.workbench import Workbench
@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 _MORE_MEMORY = 1.5  # that a fix may cost, for sending less; the advice shows both
 _LESS_MEMORY = 0.9
 # These have a fix, so they count beside a much larger input too: from this part of it on.
-_WORTH_A_FIX = dict.fromkeys(("cumulative", "top_k", "fft", "update", "callback", "split_again", "stepping"), 0.01)
+_WORTH_A_FIX = dict.fromkeys(
+    ("cumulative", "top_k", "fft", "update", "callback", "kernel", "split_again", "stepping"), 0.01
+)
 _WORTH_A_FIX["constraint"] = 0.0
 
 _ANOTHER_DIMENSION = "Shard a dimension that this line does not work along, or write it per shard with jax.shard_map."
@@ -36,6 +38,15 @@ _USES = {
     ),
     "update": ("update of a slice of a sharded array", "Use pipeline.ops.at or pipeline.ops.update_slice."),
     "lookup": ("indexing along a sharded dimension", "Shard another dimension."),
+    "scattered": (
+        "a scatter's indices or updates, since XLA cannot tell that each device writes only into its own shard",
+        "Use pipeline.ops.update_slice, which takes a start for each row, or write it per shard with jax.shard_map.",
+    ),
+    "kernel": (
+        "XLA cannot partition a custom kernel, so every device runs all of it",
+        "Call the function that launches it under jax.shard_map, with check_vma=False, along a dimension whose "
+        "elements it treats independently.",
+    ),
     "concatenate": ("concatenation of a sharded array", "Use pipeline.ops.concatenate."),
     "callback": ("callback to the host", "Remove the callback, or call it inside jax.shard_map."),
     "constraint": ("a sharding constraint replicates it, though nothing needs that", "Remove the constraint."),
@@ -92,7 +103,8 @@ def detect(record: Record) -> Iterator[Diagnosis]:
         times = f", {traffic.how_often(largest)}" if largest["in_loop"] and largest["executions"] != 1 else ""
         gather = traffic.largest_in_words(gathers, record)
         what = f"{subject(record, source)}: {gather}{times}: {_cumsum(source, record) or why}."
-        yield advised("full_gather", source, what, _LEADS, otherwise.format(out_specs_setting(record)), record)
+        otherwise, cost = otherwise.format(out_specs_setting(record)), costs.of_traffic(gathers, record)
+        yield advised("full_gather", source, what, _LEADS, otherwise, record, cost)
 
 
 def _cumsum(source: str | None, record: Record) -> str | None:
@@ -104,7 +116,8 @@ def _cumsum(source: str | None, record: Record) -> str | None:
 
 def propose(bench: "Workbench") -> Iterator[Proposal]:
     for source, use, purpose in bench.largest_by_line(collectives(bench.record)):
-        yield Proposal(source, _fixes(bench, purpose, use, source), functools.partial(_helps, source, bench.record))
+        helps = functools.partial(_helps, source, bench.record)
+        yield Proposal(source, _fixes(bench, purpose, use, source), helps)
 
 
 def _fixes(bench: "Workbench", purpose: "Purpose", use: str | None, source: str | None) -> Iterator[Fix]:
@@ -112,6 +125,8 @@ def _fixes(bench: "Workbench", purpose: "Purpose", use: str | None, source: str 
 
     if use in ("accumulated", "vote"):
         yield from collective_in_loop.in_shard_map(bench)
+        return
+    if use in ("kernel", "scattered"):  # another sharding would only move the gather
         return
     yield from rewrites.for_gather(bench.reading, purpose, source)
     yield from constraints.for_gather(bench.reading, purpose, use)
@@ -127,8 +142,7 @@ def _sharded_output(bench: "Workbench", purpose: "Purpose") -> Iterator[Fix]:
 
 
 def _helps(source: str | None, before: Record, after: Record) -> bool:
-    """The gather must be gone, and not just have moved to another line."""
+    """The gather must be gone, and not just have moved to another line or become a sum."""
     old, new = (traffic.by_line(collectives(record)) for record in (before, after))
-    sends_less = (sent_bytes(after) or 0) < (sent_bytes(before) or 1)
-    most_bytes = compiled_bytes(before) * (_MORE_MEMORY if sends_less else _LESS_MEMORY)
+    most_bytes = compiled_bytes(before) * (_MORE_MEMORY if traffic.saves(old[source], before, after) else _LESS_MEMORY)
     return source not in new and len(new) < len(old) and compiled_bytes(after) <= most_bytes

@@ -42,7 +42,21 @@ def for_gather(reading: Reading, purpose: Purpose, use: str | None) -> Iterator[
         yield from _constraining_matmuls(reading, purpose)
     elif constraint and use == "split_again":
         yield from _in_stages(reading, purpose, constraint)
-    elif constraint and (call := call_of(constraint, *_FUNCTIONS)):
+    elif constraint:
+        yield from _removed(reading, constraint)
+
+
+def each_removed(reading: Reading, purpose: Purpose) -> Iterator[Fix]:
+    """The constraints on arrays of the size that a collective moves."""
+    ways = reading.purposes.ways(purpose.value.varies)
+    moved = ways * sum(value.elements for value in reading.purposes.flow.of_collective[purpose.value.instruction])
+    for constraint in reading.equations.named(*CONSTRAINTS):
+        if math.prod(constraint.shape) == moved and not constraint.is_backward:
+            yield from _removed(reading, constraint)
+
+
+def _removed(reading: Reading, constraint: Equation) -> Iterator[Fix]:
+    if call := call_of(constraint, *_FUNCTIONS):
         operand = call.arguments[0]
         text = f"({call.text(operand)})" if isinstance(operand, ast.BinOp | ast.IfExp) else call.text(operand)
         yield _replayed(reading, "no_constraint", call.replaced(text), constraint, lambda _, inputs: inputs[0])

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from pipeline.layouts.factors import Lowering, Shape, ShardingRule
+from pipeline.program.factors import Lowering, Shape, ShardingRule
 
 Params = Mapping[str, Any]
 
