@@ -172,7 +172,9 @@ def test_the_same_input_gives_the_same_answer():
 def test_a_spent_budget_and_ctrl_c_keep_what_was_found(monkeypatch):
     search = functools.partial(pipeline.search, jnp.matmul, shape(64, 64), shape(64, 64), devices=8)
     hurried = search(budget_s=1e-3)
-    assert ([each.status for each in hurried], "budget_s" in hurried.notes[-1]) == (["planned"], True)
+    assert ({each.status for each in hurried}, "budget_s" in hurried.notes[-1]) == ({"planned"}, True)
+    assert len(hurried) <= 2
+    assert "make_mesh" in hurried[0].code
 
     def interrupt(found):
         raise KeyboardInterrupt

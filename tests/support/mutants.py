@@ -77,7 +77,7 @@ def in_float64(text, name="fn", *, one_device=False):
         sizes = [*workload["MESH"].values()]
         mesh = jax.sharding.Mesh(np.reshape(jax.devices()[: math.prod(sizes)], sizes), tuple(workload["MESH"]))
         run, leaves = jax.jit(workload[name], compiler_options={"xla_backend_optimization_level": 0}), []
-        for seed, scale in enumerate((1.0, 0.3, 3.0)):
+        for seed, scale in enumerate((1.0, 0.3, 3.0, 30.0)):
             inputs = workload["make_inputs"](None, seed, fresh=False)
             inputs = jax.tree.map(lambda x, scale=scale: x * scale if x.dtype.kind == "f" else x, inputs)
             with jax.set_mesh(mesh):

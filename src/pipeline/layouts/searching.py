@@ -142,10 +142,13 @@ class Search:
                 for _ in range(AT_ONCE):
                     stack.enter_context(kernels_shared())
                     self._lanes.append(contextvars.copy_context())
-                self._compile_shortlist(pool)
-                self._adopt(pool, own())
+                try:
+                    self._compile_shortlist(pool)
+                    self._adopt(pool, own())
+                except TimeoutError:
+                    self._notes.append(_OUT_OF_TIME)
                 self._write_answers(pool)
-                if self.best and fits(self.best[0].record) is False:
+                if self.best and fits(self.best[0].record) is False and self._left_s > 0:
                     self._find_fewest_devices(pool, self.best[0])
         except TimeoutError:
             self._notes.append(_OUT_OF_TIME)
