@@ -33,7 +33,7 @@ PACKAGES = {
     "config": ({"results", "targets"}, {"hydra", "omegaconf", "yaml"}),
     "worker": ({*ENGINE, "private_jax", "engine", "layouts", "frontends"}, JAX),
     "launch": ({"results", "config"}, {"submitit", "psutil"}),
-    "report": ({"results", "analysis", "findings"}, {"matplotlib", "jinja2", "markupsafe"}),
+    "report": ({"results", "analysis", "findings"}, {"matplotlib", "numpy", "jinja2", "markupsafe"}),
     "tracking": ({"results", "analysis", "report"}, {"mlflow", "filelock", *UNDER_MLFLOW}),
     "sweep": (SWEEP, {"filelock"}),
     "cli": ({*SWEEP, "sweep", "frontends"}, {"rich"}),

@@ -56,7 +56,7 @@ class UsersFiles:
     def text_at(self, source: str) -> str | None:
         name, _, number = source.rpartition(":")
         paths = self._paths.get(name, set())
-        texts = {linecache.getline(path, int(number)).strip() for path in paths & files_at(source) or paths}
+        texts = {linecache.getline(path, int(number)).rstrip() for path in paths & files_at(source) or paths}
         return (texts.pop() or None) if len(texts) == 1 else None
 
 

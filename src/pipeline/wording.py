@@ -1,6 +1,7 @@
 """Numbers and lists as they appear in sentences."""
 
 import difflib
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
 _SUFFIXES = (("G", 10**9), ("Gi", 2**30), ("M", 10**6), ("Mi", 2**20), ("k", 10**3), ("Ki", 2**10))
@@ -63,6 +64,10 @@ def listed(items: Iterable[object], conjunction: str = "and") -> str:
     """'a, b and c'."""
     *most, last = [str(item) for item in items] or [""]
     return f"{', '.join(most)} {conjunction} {last}" if most else last
+
+
+def sentences_in(text: str) -> list[str]:
+    return re.split(r"(?<=\.) (?=[A-Z])", text)
 
 
 def first_few(items: Sequence[object], most: int) -> str:

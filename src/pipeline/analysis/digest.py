@@ -1,58 +1,49 @@
 """Findings with their repeats across the grid folded together."""
 
-from collections import defaultdict
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from pipeline.analysis.selection import global_size
+from pipeline.analysis.selection import global_size, grouped
 from pipeline.results.codes import FINDING_CODES
 from pipeline.results.records import Cost, Finding, Record
+
+_FIGURE = re.compile(r"\d[\d.,]*(e[-+]\d+)?( ?([KMGTP]i)?B\b| ?[µm]?s\b)?")
 
 
 @dataclass(frozen=True)
 class DistinctFinding:
-    workload: str
-    code: str
-    source: str | None
-    source_text: str | None
-    stack: list[str]
-    scope: str | None
-    expected: bool
-    cost: Cost | None
-    message: str  # with the numbers of `example`
+    finding: Finding  # with the numbers of `example`
     example: Record  # the largest point that has the finding
-    strategies: list[str]
-    points: int
+    points: list[Record]
+
+    @property
+    def strategies(self) -> list[str]:
+        return sorted({point["strategy"] for point in self.points})
 
 
 def distinct_findings(records: Iterable[Record]) -> list[DistinctFinding]:
-    """One entry for each workload, code, source line and expectation: unexpected and most serious first."""
-    groups: dict[tuple[str, str, str | None, bool], list[tuple[Record, Finding]]] = defaultdict(list)
-    for record in records:
-        for finding in record["findings"]:
-            groups[record["workload"], finding["code"], finding["source"], finding["expected"]].append(
-                (record, finding)
-            )
-    distinct = [_folded(group) for group in groups.values()]
-    return sorted(distinct, key=lambda f: (f.expected, gravity(f.code, f.cost), f.workload, f.code, f.source or ""))
+    """One for each workload, code, line, expectation and advice: unexpected and most serious first."""
+
+    def key(pair: tuple[Record, Finding]) -> tuple[object, ...]:
+        record, finding = pair
+        # What does not fit is told by its largest part, which is the cause.
+        causes = finding["facts"][1:] if finding["code"] == "wont_fit" else []
+        lines = re.findall(r"\S+:\d+", " ".join(causes))
+        words = _FIGURE.sub("", " ".join([*causes, (finding["advice"] or "").partition(" Compiled with")[0]]))
+        return record["workload"], finding["code"], finding["source"], finding["expected"], words, *lines
+
+    def order(each: DistinctFinding) -> tuple[object, ...]:
+        code, source = each.finding["code"], each.finding["source"] or ""
+        return each.finding["expected"], gravity(code, each.finding["cost"]), each.example["workload"], code, source
+
+    groups = grouped(((record, finding) for record in records for finding in record["findings"]), key)
+    return sorted(map(_folded, groups.values()), key=order)
 
 
 def _folded(group: list[tuple[Record, Finding]]) -> DistinctFinding:
     example, finding = max(group, key=lambda pair: (global_size(pair[0]), pair[0]["devices"]))
-    return DistinctFinding(
-        workload=example["workload"],
-        code=finding["code"],
-        source=finding["source"],
-        source_text=finding["source_text"],
-        stack=finding["stack"],
-        scope=finding["scope"],
-        expected=finding["expected"],
-        cost=finding["cost"],
-        message=finding["message"],
-        example=example,
-        strategies=sorted({record["strategy"] for record, _ in group}),
-        points=len({record["id"] for record, _ in group}),
-    )
+    return DistinctFinding(finding, example, list({record["id"]: record for record, _ in group}.values()))
 
 
 def gravity(code: str, cost: Cost | None) -> tuple[float, int]:

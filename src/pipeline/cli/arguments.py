@@ -15,7 +15,17 @@ from pipeline.wording import suggestion
 VERBS = ("run", "plan", "search", "doctor", "list", "status", "resume", "cancel", "collect", "compare", "ui")
 _TAKE_FOLDERS = VERBS[VERBS.index("status") :]
 _WITH_VALUE = ("--cfg", "--config-dir", "--config-path", "--config-name")
-_FLAGS = ("--help", "--version", "--multirun", "--run", "--resolve", "--info", "--shell-completion", *_WITH_VALUE)
+_FLAGS = (
+    "--help",
+    "--version",
+    "--details",
+    "--multirun",
+    "--run",
+    "--resolve",
+    "--info",
+    "--shell-completion",
+    *_WITH_VALUE,
+)
 _INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 _SHORT = {
     "-h": "--help",
@@ -35,7 +45,7 @@ _INSTEAD = {
 _DASHES = "\N{EN DASH}\N{EM DASH}\N{MINUS SIGN}"  # what a word processor makes of - and --
 
 HELP = """\
-Shardsweep runs a JAX function over device counts, sizes and sharding strategies, and tells for each point
+Shardsweep runs a JAX script or function over device counts, sizes and sharding strategies, and tells for each point
 whether it is right, what it communicates, whether it fits, how fast it is and what to change.
 
 usage: python -m pipeline [VERB] [KEY=VALUE ...] [-- python SCRIPT ...]
@@ -74,6 +84,7 @@ keys (docs/config.md has them all)
   cluster=local|slurm|FILE   target=cpu|a100|h100|h200|b200|FILE
 
 flags
+  --details            also print a point's traffic, memory and time by line, which report.html always has
   --cfg job            print the config as it would run, and exit
   --config-dir DIR     your own groups, such as DIR/model/, and sweep/, cluster/ and target/ files
   --config-name NAME   a file of your own defaults, which sweeps and keys override

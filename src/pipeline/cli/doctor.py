@@ -4,6 +4,7 @@ from pipeline.cli.arguments import CommandLine
 from pipeline.cli.terminal import say
 from pipeline.config.compose import compose
 from pipeline.config.site_file import site_file
+from pipeline.invocation import program
 from pipeline.sweep.doctor.examination import Examination
 from pipeline.wording import counted
 
@@ -19,7 +20,7 @@ def verb_doctor(arguments: CommandLine) -> int:
     say()
     if failures:
         say(f"# site.yaml, as far as it is known. Fix the {counted(failures, 'failure')} above, and try it:", "bold")
-        say("# python -m pipeline doctor cluster=site.yaml", "bold")
+        say(f"# {program()} doctor cluster=site.yaml", "bold")
     else:
         say("# site.yaml: save this, and give your sweeps cluster=site.yaml", "bold")
     print(site_file(examination.cluster), end="")

@@ -29,6 +29,7 @@ def conclude(
     publisher: Publisher | None = None,
 ) -> int:
     results = assemble(folder)
+    summary.show_verdict(results)
     show(results, folder)
     say()
     try:
@@ -54,7 +55,6 @@ def conclude(
     if unfinished or any(record["status"] == "pending" for record in results["points"]):
         say(f"To run the pending points: {command('resume', folder.path)}")
     status = exit_status(results, folder.manifest.config.fail_on if fail_on is None else fail_on)
-    summary.show_verdict(results)
     return status or (PENDING if unfinished else BAD_POINT if not written else 0 if tracked else UNTRACKED)
 
 

@@ -10,20 +10,23 @@ from pipeline.cli.arguments import VERBS, CommandLine, parse_arguments
 from pipeline.config import catalogue, source
 from pipeline.config.compose import read_words
 from pipeline.errors import UsageError
+from pipeline.invocation import program
 from pipeline.privacy import Secrets
 
 # Hydra's script serves only `python app.py`, and is kept for that if it was loaded.
 _INSTALL = """\
 _shardsweep() {
-    if [[ ${COMP_WORDS[1]} == -m && ${COMP_WORDS[2]} == pipeline ]]; then
+    if [[ ${COMP_WORDS[0]##*/} == shardsweep ]]; then
+        COMPREPLY=($(COMP_LINE=${COMP_LINE:0:$COMP_POINT} "${COMP_WORDS[0]}" -sc query=bash 2>/dev/null))
+    elif [[ ${COMP_WORDS[1]} == -m && ${COMP_WORDS[2]} == pipeline ]]; then
         COMPREPLY=($(COMP_LINE=${COMP_LINE:0:$COMP_POINT} "${COMP_WORDS[0]}" -m pipeline -sc query=bash 2>/dev/null))
     elif type hydra_bash_completion >/dev/null 2>&1; then
         hydra_bash_completion
     fi
 }
 COMP_WORDBREAKS=${COMP_WORDBREAKS//=}
-complete -o nospace -o default -F _shardsweep python python3"""
-_UNINSTALL = "complete -r python python3; unset -f _shardsweep"
+complete -o nospace -o default -F _shardsweep shardsweep python python3"""
+_UNINSTALL = "complete -r shardsweep python python3; unset -f _shardsweep"
 
 
 def show_info(arguments: CommandLine) -> int:
@@ -42,7 +45,7 @@ def show_info(arguments: CommandLine) -> int:
 def complete(arguments: CommandLine) -> int:
     command = re.fullmatch(r"(install|uninstall|query)=(bash|zsh)", " ".join(arguments.overrides))
     if command is None:
-        raise UsageError('--shell-completion serves bash and zsh: eval "$(python -m pipeline -sc install=bash)".')
+        raise UsageError(f'--shell-completion serves bash and zsh: eval "$({program()} -sc install=bash)".')
     if command[1] == "query":
         with contextlib.suppress(UsageError, ValueError):  # the line is still being written
             print(*_completions(os.environ.get("COMP_LINE", "")))

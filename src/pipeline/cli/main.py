@@ -17,6 +17,7 @@ def main(argv: Sequence[str]) -> int:
 
     from pipeline.cli.arguments import HELP, parse_arguments
     from pipeline.errors import UsageError
+    from pipeline.invocation import AS_MODULE, program
 
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
@@ -28,8 +29,10 @@ def main(argv: Sequence[str]) -> int:
             print("shardsweep", importlib.import_module("importlib.metadata").version("shardsweep"))
             return 0
         if "--help" in arguments.flags:
-            print(HELP, end="")
+            print(HELP.replace(AS_MODULE, program()), end="")
             return 0
+        if "--details" in arguments.flags:
+            importlib.import_module("pipeline.cli.terminal").Options.details = True
         module = importlib.import_module(f"pipeline.cli.{_MODULES.get(arguments.verb, 'manage')}")
         status: int = getattr(module, f"verb_{arguments.verb}")(arguments)
         return status

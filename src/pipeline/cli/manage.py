@@ -16,6 +16,7 @@ from pipeline.config.quantities import parse_count
 from pipeline.config.sections import NO_TRACKING, finding_codes, tracking_uri
 from pipeline.config.yaml_files import load_mapping
 from pipeline.errors import UsageError
+from pipeline.invocation import program
 from pipeline.launch.supervisor import Supervisor
 from pipeline.resources import CONF
 from pipeline.results.folder import SweepFolder, read_results
@@ -128,9 +129,7 @@ def _tracking(options: dict[str, str]) -> TrackingChoice:
 
 def _one_folder(arguments: CommandLine) -> SweepFolder:
     if len(arguments.folders) != 1:
-        raise UsageError(
-            f"{arguments.verb} needs one sweep folder, as in `python -m pipeline {arguments.verb} outputs/NAME`."
-        )
+        raise UsageError(f"{arguments.verb} needs one sweep folder, as in `{program()} {arguments.verb} outputs/NAME`.")
     return SweepFolder(arguments.folders[0])
 
 

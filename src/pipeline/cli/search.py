@@ -12,6 +12,7 @@ from pipeline.cli.drive import about_scripts
 from pipeline.cli.terminal import say, shown
 from pipeline.config.compose import Composed
 from pipeline.errors import UsageError
+from pipeline.invocation import program
 from pipeline.results.folder import SweepFolder
 from pipeline.results.records import Record
 from pipeline.sweep.creation import create_sweep
@@ -76,4 +77,4 @@ def _say_how_to_run(records: list[Record], folder: SweepFolder) -> None:
     for name, (first, *rest) in by_file.items():
         words = [f"workload={shown(folder.path / name)}", f"devices={first['devices']}", f"size={first['size']}"]
         words.append(f"strategy={','.join(record['strategy'] for record in (first, *rest))}")
-        say(f"To run, check and time {counted(1 + len(rest), 'layout')}: python -m pipeline {shlex.join(words)}")
+        say(f"To run, check and time {counted(1 + len(rest), 'layout')}: {program()} {shlex.join(words)}")

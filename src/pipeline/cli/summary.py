@@ -1,10 +1,11 @@
-"""A sweep's results in the terminal: the table, what went wrong, the findings and the verdict."""
+"""A sweep's results in the terminal: the verdict, the table, what went wrong, and the findings."""
 
 from collections import defaultdict
 from pathlib import Path
 
 from rich.text import Text
 
+from pipeline.analysis.diagnoses import diagnosis_lines
 from pipeline.analysis.digest import distinct_findings
 from pipeline.analysis.phrases import point_name, some, step_sentence
 from pipeline.analysis.seeking import best_layout, stepping_stones
@@ -12,14 +13,15 @@ from pipeline.analysis.selection import by_workload, contender, grouped
 from pipeline.analysis.verdict import sweep_caveats, verdict
 from pipeline.analysis.verdict.choice import COMMAND_LEAD
 from pipeline.cli.table import STATUS_STYLES, show_rows, show_table
-from pipeline.cli.terminal import console, say, shown
-from pipeline.report.details import details, featured, having
+from pipeline.cli.terminal import Options, console, say, say_hanging, shown
+from pipeline.report.details import details, featured
 from pipeline.results.axes import Axes
 from pipeline.results.points import SCRIPT_STAGE
 from pipeline.results.records import Record, Results
 from pipeline.wording import counted, listed, printable
 
-_MOST_REASONS = 30
+_STYLES = {"title": "bold yellow", "place": "dim", "removed": "red", "added": "green"}
+_MOST_FINDINGS, _MOST_REASONS = 4, 30
 _TRACEBACK_LINES = 12
 _OUTPUT_LINES = 40
 _DETAIL_ROWS = 6
@@ -29,13 +31,13 @@ _WIDEST_PATH = 40
 
 
 def show_points(results: Results, folder: Path) -> None:
-    """All that comes before the verdict."""
     show_table(results)
     show_steps(results)
     show_layouts(results)
     show_reasons(results, folder)
     show_findings(results)
-    show_details(results)
+    if Options.details:
+        show_details(results)
 
 
 def show_steps(results: Results) -> None:
@@ -90,21 +92,24 @@ def show_reasons(results: Results, folder: Path) -> None:
 
 def show_findings(results: Results) -> None:
     found = distinct_findings(results["points"])
-    if found:
+    unexpected = [each for each in found if not each.finding["expected"]]
+    most = len(unexpected) if Options.details else _MOST_FINDINGS
+    for each in unexpected[:most]:
+        names, texts = sorted(set(map(contender, each.points))), each.example["source_lines"] or {}
+        where = f"{each.example['workload']} ({some(names)}, {counted(len(each.points), 'point')})"
         say()
-    for finding in found:
-        if not finding.expected:
-            names = sorted(set(map(contender, having(finding, results["points"]))))
-            where = f"{finding.workload}: {some(names)}, {counted(finding.points, 'point')}"
-            say(f"{finding.code} ({where})", "bold yellow")
-            say(finding.message, indent=2)
-            if finding.source_text:
-                say(f"{finding.source}: {finding.source_text}", "dim", indent=4)
-            if finding.scope:
-                say(f"in {finding.scope}", "dim", indent=4)
-    for (workload, code), group in grouped((f for f in found if f.expected), lambda f: (f.workload, f.code)).items():
-        strategies = sorted({strategy for finding in group for strategy in finding.strategies})
-        sources = some((finding.source for finding in group if finding.source), 3)
+        for kind, lead, text in diagnosis_lines(each.finding, texts, where if len(results["points"]) > 1 else ""):
+            is_fault = kind == "title" and each.finding["code"] == "wrong_result"
+            style = "bold red" if is_fault else _STYLES.get(kind, "")
+            say_hanging(lead, text, style, wrap=kind not in ("source", "removed", "added"))
+    if rest := [each.finding for each in unexpected[most:]]:
+        places = dict.fromkeys(" at ".join(filter(None, [finding["code"], finding["source"]])) for finding in rest)
+        say()
+        say(f"{counted(len(rest), 'more finding')}, in report.html and with --details: {some(places, 6)}.", "yellow")
+    expected = (each for each in found if each.finding["expected"])
+    for (workload, code), group in grouped(expected, lambda f: (f.example["workload"], f.finding["code"])).items():
+        strategies = sorted({strategy for each in group for strategy in each.strategies})
+        sources = some(filter(None, (each.finding["source"] for each in group)), 3)
         say(f"{code}, expected ({workload}: {listed(strategies)}){f' at {sources}' if sources else ''}", "dim")
 
 
@@ -134,11 +139,10 @@ def _shortened(cell: str) -> str:
 
 
 def show_verdict(results: Results) -> None:
+    say()
     for workload, sentences in verdict(results).items():
-        say()
         say(workload, "bold")
         for sentence in sentences:
             say(sentence, indent=2, wrap=not sentence.startswith(COMMAND_LEAD))
     for sentence in sweep_caveats(results):
-        say()
-        say(sentence)
+        say(sentence, "dim")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from pipeline.findings import costs
 from pipeline.results.records import Cost, Edit, MemoryPart, Record, Remedy, Waste, sent_bytes
-from pipeline.wording import counted, format_bytes, listed
+from pipeline.wording import counted, format_bytes, listed, sentences_in
 
 if TYPE_CHECKING:
     from pipeline.program.program import Program
@@ -28,6 +28,10 @@ class Diagnosis:
     fix: str | None = None  # the code in `message` that can be pasted
     cost: Cost | None = None
     causes: tuple["Diagnosis", ...] = ()  # those of which it is only the effect
+    # `message` in parts, where it is more than its facts.
+    facts: Sequence[str] = ()
+    advice: str | None = None
+    edits: Sequence[Edit] = ()
 
 
 @dataclass(frozen=True)
@@ -60,10 +64,13 @@ def advised(
     """`what` happens, and its cost; then the record's fix for it, after the lead for its kind, or else `otherwise`."""
     fix, what = fix_for(code, source, record), f"{what} {costs.in_words(cost)}" if cost else what
     if fix is None or fix["change"] is None:
-        return Diagnosis(code, f"{what} {otherwise}", source, cost=cost)
+        return Diagnosis(code, f"{what} {otherwise}", source, cost=cost, facts=sentences_in(what), advice=otherwise)
     edits = listed(_told(edit, source, record) for edit in fix["edits"]).replace("` and write `", "` and `")
     message = f"{what} {leads[fix['change']]}: {edits}.{_saving(fix, record)}"
-    return Diagnosis(code, message, source, "\n".join(edit["new"] for edit in fix["edits"]), cost)
+    places = dict.fromkeys(filter(None, (_place_in_a_script(edit, record) for edit in fix["edits"])))
+    advice = f"{leads[fix['change']]}{',' * bool(places)}{listed(places)}.{_saving(fix, record)}"
+    pasted = "\n".join(edit["new"] for edit in fix["edits"])
+    return Diagnosis(code, message, source, pasted, cost, facts=sentences_in(what), advice=advice, edits=fix["edits"])
 
 
 def fix_for(code: str, source: str | None, record: Record) -> Remedy | None:
@@ -107,9 +114,12 @@ def _told(edit: Edit, source: str | None, record: Record) -> str:
     where = f" at {edit['source']}" if edit["source"] not in (None, source) else ""
     if edit["old"] is not None:
         return f"replace `{' '.join(edit['old'].split())}`{where} with `{edit['new']}`"
-    if record["step"]:
-        where = next((place for setting, place in _IN_A_SCRIPT.items() if setting in edit["new"]), where)
-    return f"write `{edit['new']}`{where}"
+    return f"write `{edit['new']}`{_place_in_a_script(edit, record) or where}"
+
+
+def _place_in_a_script(edit: Edit, record: Record) -> str | None:
+    is_setting = record["step"] and edit["old"] is None
+    return next((place for setting, place in _IN_A_SCRIPT.items() if is_setting and setting in edit["new"]), None)
 
 
 def _saving(fix: Remedy, record: Record) -> str:

@@ -1,6 +1,7 @@
 """Sizes and shardings of a record's arrays, against which a cost is large or small."""
 
 import math
+import re
 
 from pipeline.results.records import ArrayInfo, Record
 
@@ -20,6 +21,12 @@ def longest_sharded_dimension(record: Record) -> int:
         pair for leaf in sharded_inputs(record) for pair in zip(leaf["shape"], leaf["shard_shape"] or [], strict=False)
     )
     return max((length for length, shard in axes if shard != length), default=0)
+
+
+def name_of(leaf: ArrayInfo) -> str:
+    """With the scope that uses it, if its path is only a position, as those of Keras's variables are."""
+    is_position = re.search(r"\[\d+\]$", leaf["path"])
+    return f"{leaf['path']} in {leaf['scope']}" if is_position and leaf["scope"] else leaf["path"]
 
 
 def shard_bytes(leaf: ArrayInfo) -> int:

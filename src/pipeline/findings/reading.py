@@ -16,13 +16,14 @@ from pipeline.findings.floors import add_floors
 from pipeline.findings.memory_breakdown import memory_breakdown
 from pipeline.findings.rules import RULES
 from pipeline.hlo.collectives import collectives_of
-from pipeline.hlo.flow import HloValue
+from pipeline.hlo.flow import HloValue, is_backward, op_name
 from pipeline.hlo.loops import read_loops
 from pipeline.hlo.memory import CompiledMemory
 from pipeline.hlo.module import Instruction, parse_module
 from pipeline.hlo.peak import Temporary, temporaries_at_peak
 from pipeline.hlo.purposes import Purpose, Purposes
 from pipeline.hlo.roles import is_float
+from pipeline.hlo.scopes import scope_in
 from pipeline.hlo.shapes import arrays_in, in_host_memory
 from pipeline.hlo.signature import ShardedAxes, layout_of, read_arguments
 from pipeline.hlo.sources import Sources
@@ -119,6 +120,7 @@ class Reading:
                     leaf
                     | {
                         "multiplied": multiplied,
+                        "scope": self._scopes.get(position),
                         "parameter": bool(self._parameters >> position & 1),
                         "donation": ("reused" if argument.reused else "unused") if argument.donated else None,
                     }
@@ -172,6 +174,17 @@ class Reading:
         with contextlib.suppress(UnknownBodyError):
             return roles(self.executable.program).parameters if self._is_traced else ()
         return ()
+
+    @cached_property
+    def _scopes(self) -> dict[int, str | None]:
+        """By the position of the input that an operation of the forward pass takes as it is."""
+        forward = [reader for reader in self.purposes.roles.readers if not is_backward(reader.instruction)]
+        return {
+            operand.views.bit_length() - 1: scope_in(op_name(reader.instruction))
+            for reader in reversed(forward)
+            for operand in reader.operands
+            if operand.views == operand.depends and operand.views.bit_count() == 1
+        }
 
     @cached_property
     def _parameters(self) -> int:
@@ -261,13 +274,18 @@ class Reading:
             piece = math.prod(equation.shape) / math.prod(self.mesh_shape[axis] for axis in axes)
             asks_whole = piece == taking.gathered.elements and not self.purposes.mask(axes) & purpose.value.across
             maker = self.equations.maker(equation.eqn.invars[0])
+            # Unless it is near, only the very shape tells: many arrays have as many elements.
+            lengths = [
+                n // math.prod(self.mesh_shape[a] for a in axes) for n, axes in zip(equation.shape, layout, strict=True)
+            ]
+            is_alike = sorted(n for n in lengths if n > 1) == sorted(n for n in taking.gathered.dimensions if n > 1)
             # For a replicated product, XLA gathers the operand if that is the smaller.
             if taking.taker.is_matmul and maker and maker.source == taker_line and piece == taking.taker.elements:
                 asks_whole |= not self.purposes.mask(axes) & purpose.value.across
             if asks_whole or (purpose.use == "split_again" and piece == taking.taker.elements):
                 lines = (self.sources.of(purpose.value.instruction, producers_first=False), taker_line)
                 is_near = equation.source in lines or (maker is not None and maker.source in lines)
-                if asks_whole or is_near:
+                if (asks_whole and is_alike) or is_near:
                     ranked.append(((asks_whole, equation.source == lines[0], is_near), equation))
         if ranked:
             (asks_whole, *_), equation = max(ranked, key=lambda pair: pair[0])

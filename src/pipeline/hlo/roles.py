@@ -27,6 +27,7 @@ class CompiledRoles:
         lookups = [gather for gather in gathers if self.is_model and _looks_up(gather, self.state)]
         self._tables = union(lookup.operands[0].views for lookup in lookups)
         self._other_indexing = {_place(gather) for gather in gathers} - {_place(lookup) for lookup in lookups}
+        self.readers = [*lookups, *self._matmuls]
         operands = [operand for matmul in self._matmuls for operand in matmul.operands]
         self.multiplied = self._tables | union(operand.views for operand in operands)  # taken as they are
         read = union(operand.depends for operand in operands)

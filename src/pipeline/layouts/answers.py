@@ -84,7 +84,8 @@ class Answers:
         lengths, edits = record["mesh"] or {}, edits_for(constraints)
         anatomy = self._planner.anatomy_of(layout, mesh := abstract_mesh(lengths))
         removed = self._pasting_of(anatomy).own_constraints if layout.as_written is None else []
-        code = code_of(anatomy, lengths, layout.input_specs(anatomy, mesh), layout.donate, edits, removed)
+        scopes = [leaf["scope"] for leaf in record["inputs"] or []]
+        code = code_of(anatomy, lengths, layout.input_specs(anatomy, mesh), scopes, layout.donate, edits, removed)
         return Answer(f"# {remark}\n{code}", edits)
 
 

@@ -9,7 +9,7 @@ from pipeline.findings.fixes.spelling import spelt
 from pipeline.layouts.anatomy import Anatomy
 from pipeline.layouts.naming import argument_names
 from pipeline.results.records import Edit
-from pipeline.wording import first_few
+from pipeline.wording import first_few, printable
 
 _SHARDINGS = """\
 def shardings(name, tree):
@@ -40,6 +40,7 @@ def code_of(
     anatomy: Anatomy,
     lengths: Mapping[str, int],
     specs: Sequence[jax.P],
+    scopes: Sequence[str | None],
     donate: Sequence[int],
     edits: Sequence[Edit],
     removed: Sequence[str],
@@ -50,9 +51,10 @@ def code_of(
         f"mesh = jax.make_mesh({axes}, (jax.sharding.AxisType.Auto,) * {len(lengths)})",
         "specs = {  # the rest is replicated",
     ]
-    for leaf, spec in zip(program.inputs, specs, strict=True):
+    for leaf, spec, scope in zip(program.inputs, specs, scopes, strict=True):
         if any(spec):
-            lines.append(f"    {_text(leaf.path)}: {spelt(spec, 'jax.P')},  # {' x '.join(map(str, leaf.type.shape))}")
+            about = ", ".join([" x ".join(map(str, leaf.type.shape)), *([printable(scope)] if scope else [])])
+            lines.append(f"    {_text(leaf.path)}: {spelt(spec, 'jax.P')},  # {' '.join(about.split())}")
     given = [f"shardings({_text(name)}, {name})" if name else "None" for name in names]
     lines += ["}", "", _SHARDINGS, "options = dict(  # for the step's jax.jit; call that under jax.set_mesh(mesh)"]
     lines.append(f"    in_shardings={_tuple(given)},")

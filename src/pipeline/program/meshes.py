@@ -125,5 +125,6 @@ def describe(
         shard_shape=None if sharding is None else list(sharding.shard_shape(tuple(shape))),
         multiplied=None,
         parameter=None,
+        scope=None,
         donation=None,
     )

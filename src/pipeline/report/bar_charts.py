@@ -82,7 +82,7 @@ class BarCharts:
                 notes.insert(0, f"Shows the {MOST_BARS} longest of {len(bars):,} bars.")
                 bars = sorted(bars, key=lambda bar: -bar.mark.value)[:MOST_BARS]
             subtitle = f"{size_label(size, ' ')}on {counted(devices, 'device')}{label and f', {label}'}"
-            panels.append(Bars(subtitle, bars, limit(cell), part))
+            panels.append(Bars(subtitle, "bytes" if name in ("memory", "sent") else "seconds", bars, limit(cell), part))
             shown += len(cell)
         if panels:
             yield Chart(name, title, panels, notes + ["The table has the other points."] * (shown < len(points)))

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pipeline.analysis.digest import DistinctFinding
 from pipeline.analysis.phrases import percent
 from pipeline.analysis.predictions import unmodelled_sentence
 from pipeline.analysis.selection import by_parameters, contender, global_size, grouped, seconds_of, work_of
@@ -51,20 +50,12 @@ def featured(points: Sequence[Record]) -> list[Record]:
 
 
 def explained(points: Sequence[Record]) -> list[Record]:
-    """The featured points, then each strategy's largest for each set of parameters."""
+    """The featured points, each strategy's largest for each set of parameters, those that do not fit, and the rest."""
     compiled = [point for point in points if point["collectives"] is not None]
     groups = [group for same in by_parameters(compiled).values() for group in grouped(same, contender).values()]
     largest = [max(group, key=lambda point: (point["devices"], global_size(point))) for group in groups]
-    return list({point["id"]: point for point in (*featured(points), *largest)}.values())
-
-
-def having(finding: DistinctFinding, records: Sequence[Record]) -> list[Record]:
-    wanted = finding.workload, finding.code, finding.source, finding.expected
-    return [
-        r
-        for r in records
-        if any((r["workload"], f["code"], f["source"], f["expected"]) == wanted for f in r["findings"])
-    ]
+    rest = sorted(compiled, key=lambda point: fits(point) is not False)
+    return list({point["id"]: point for point in (*featured(points), *largest, *rest)}.values())
 
 
 def usable(point: Record) -> bool:
@@ -125,7 +116,13 @@ def _predicted(point: Record) -> Table:
 
 
 def _profile(point: Record) -> Table:
-    note = f"Perfetto opens the whole trace, {point['trace']}." if point["trace"] else ""
+    notes = [f"Perfetto opens the whole trace, {point['trace']}."] if point["trace"] else []
+    total, call = sum(line["time_s"] for line in point["profile"] or []), point["time"] and point["time"]["median_s"]
+    if call and not 0.9 < total / call < 1.1:
+        why = "operations overlap, a collective waits for the slowest device, and the profiler slows a call down"
+        why = why if total > call else "the rest is the host's dispatch, and waiting"
+        notes.insert(0, f"These add up to {format_seconds(total)}, and a call takes {format_seconds(call)}: {why}.")
+    note = " ".join(notes)
     return _times("profile", "Measured time by line", point["profile"] or [], note)
 
 

@@ -1,6 +1,7 @@
 """Charts as SVG. Each panel is a figure of its own, so that a narrow page stacks them and does not shrink them."""
 
 import io
+import math
 import re
 import textwrap
 import warnings
@@ -8,19 +9,23 @@ from collections.abc import Callable
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
-from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, MultipleLocator, NullLocator
 
 from pipeline.report.shapes import AxisUnit, Bar, Bars, Chart, ChartCurve, Lines, Panel
 from pipeline.wording import format_bytes, format_count, format_rate, format_seconds, printable
 
 _PANEL_INCHES, _BARS_INCHES, _LINE_INCHES = (3.3, 2.7), 4.2, 0.17
+_LETTER_INCHES = 0.072
 _SVG_DPI = 72
+_OUTLIER = 6  # times the next longest bar
+_SAME_PLACE = 1.08  # the ratio within which one mark hides another
 _CROWDED = 16  # marks on one curve
 _INK, _FAINT, _GRID, _WRONG = "#1f2328", "#59636e", "#e4e7eb", "#c00000"
 _DASHES = ("-", (0, (4, 2)), (0, (1, 1.5)), (0, (5, 1.5, 1, 1.5)), (0, (8, 2)), (0, (4, 1.5, 1, 1.5, 1, 1.5)))
@@ -67,7 +72,7 @@ def svgs_of(chart: Chart, workload: str) -> list[str]:
         matplotlib.rcdefaults()
         matplotlib.rcParams.update(_SETTINGS)
         body = chart.body
-        figures = [_panel(body, panel) for panel in body.panels] if isinstance(body, Lines) else map(_bars, body)
+        figures = [_panel(body, panel) for panel in body.panels] if isinstance(body, Lines) else _bar_panels(body)
         return [_svg(figure, chart.title, ascii((workload, chart.name, n))) for n, figure in enumerate(figures)]
 
 
@@ -87,7 +92,8 @@ def _svg(figure: Figure, title: str, salt: str) -> str:
     # Laid out here, since savefig would draw the whole figure twice for that.
     FigureCanvasSVG(figure)
     figure.set_dpi(_SVG_DPI)
-    ConstrainedLayoutEngine().execute(figure)
+    if figure.get_layout_engine():
+        ConstrainedLayoutEngine().execute(figure)
     figure.set_layout_engine(None)
     output = io.StringIO()
     figure.savefig(output, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
@@ -99,9 +105,10 @@ def _svg(figure: Figure, title: str, salt: str) -> str:
 def _panel(body: Lines, panel: Panel) -> Figure:
     figure = Figure(layout="constrained")
     axes = figure.add_subplot(title=_wrapped(panel.title, 36), xlabel=body.x_label, xscale="log", yscale="log")
-    legend = [(_curve(axes, curve), curve.label) for curve in panel.curves]
-    if panel.guide:
-        legend.append((axes.plot(*zip(*panel.guide.points, strict=True), **_GUIDE)[0], panel.guide.label))
+    covered = [sum(_overlap(curve, later) for later in panel.curves[n + 1 :]) for n, curve in enumerate(panel.curves)]
+    legend = [(_curve(axes, curve, count), curve.label) for curve, count in zip(panel.curves, covered, strict=True)]
+    if panel.guide and len(set(panel.guide.points)) > 1:
+        legend.append((axes.plot(*zip(*panel.guide.points, strict=True), zorder=4, **_GUIDE)[0], panel.guide.label))
     if panel.x_limit:
         legend.append((axes.axvline(panel.x_limit, **_GUIDE), f"limit, {format_bytes(panel.x_limit)}"))
     for status, look in _STATUS_LOOKS.items():
@@ -139,7 +146,15 @@ def _scale(axis: Axis, values: list[float], unit: AxisUnit, most_ticks: int) -> 
     return low / margin, high * margin
 
 
-def _curve(axes: Axes, curve: ChartCurve) -> Artist:
+def _overlap(one: ChartCurve, other: ChartCurve) -> bool:
+    heights = {x: mark.value for x, mark in other.marks}
+    ratios = (mark.value / heights[x] for x, mark in one.marks if heights.get(x))
+    return 2 * sum(1 / _SAME_PLACE < ratio < _SAME_PLACE for ratio in ratios) >= len(one.marks)
+
+
+def _curve(axes: Axes, curve: ChartCurve, covered: int) -> Artist:
+    """One that later curves cover is drawn wider, so that it shows around them."""
+    wider = min(covered, 3)
     colour, crowded = curve.style.colour, len(curve.marks) > _CROWDED
     bounded = [(x, mark.low, mark.high) for x, mark in curve.marks if mark.low and mark.high]
     if bounded and crowded:  # whiskers would merge into a block that hides the other curves
@@ -152,45 +167,70 @@ def _curve(axes: Axes, curve: ChartCurve) -> Artist:
         [mark.value for _, mark in curve.marks],
         color=colour,
         marker=_MARKERS[(curve.variant // 2 - 1) % len(_MARKERS)] if curve.variant > 1 else curve.style.marker,
-        markersize=2.5 if crowded else 5,
+        markersize=(2.5 if crowded else 5) + 2.5 * wider,
         markerfacecolor="white" if curve.variant % 2 else colour,
-        linewidth=1.3,
+        linewidth=1.3 + 1.6 * wider,
         linestyle=_DASHES[curve.variant % len(_DASHES)] if len(curve.marks) > 1 else "",
     )[0]
 
 
-def _bars(body: Bars) -> Figure:
+def _bar_panels(panels: list[Bars]) -> list[Figure]:
+    """On one scale. A bar that would flatten all others is cut off, and says its value."""
+    ends = sorted((bar.mark.high or bar.mark.value for panel in panels for bar in panel.bars), reverse=True)
+    outliers = [
+        n for n in range(1, len(ends) // 2 + 1) if ends[n] and ends[n - 1] > _OUTLIER * ends[n] and ends[n + 1 :]
+    ]
+    longest = max(1.5 * ends[outliers[-1]] if outliers else ends[0], *(panel.limit or 0 for panel in panels))
+    width = max(len(line) for panel in panels for bar in panel.bars for line in _wrapped(bar.label, 24).split("\n"))
+    return [_bars(panel, longest or 1, width) for panel in panels]
+
+
+def _bars(body: Bars, longest: float, label_width: int) -> Figure:
     labels = [_wrapped(bar.label, 24) for bar in body.bars]
     row = _LINE_INCHES * max(label.count("\n") + 1.4 for label in labels)
-    figure = Figure((_BARS_INCHES, 1.1 + row * len(labels)), layout="constrained")
-    axes = figure.add_subplot(xticks=[])
-    axes.spines["bottom"].set_visible(False)
+    height = 1.3 + row * len(labels) + 0.25 * bool(body.part or body.limit)
+    figure, left = Figure((_BARS_INCHES + 0.4, height)), 0.15 + _LETTER_INCHES * label_width
+    # Placed by hand, so that an inch means the same in every panel.
+    place = left, 0.65, _BARS_INCHES - left - 0.75, row * len(labels) + 0.15
+    axes = figure.add_axes(tuple(np.divide(place, [*figure.get_size_inches()] * 2)))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: _FORMATS[body.unit](value) if value else "0"))
+    step = 2.0 ** math.floor(math.log2(longest)) if body.unit == "bytes" else None
+    axes.xaxis.set_major_locator(MultipleLocator(step / (1 + (longest < 1.5 * step))) if step else MaxNLocator(3))
     figure.supxlabel(_wrapped(body.subtitle, 56), fontsize=9, color=_FAINT)
-    rows, values = range(len(labels)), [bar.mark.value for bar in body.bars]
+    rows, values = range(len(labels)), [min(bar.mark.value, longest) for bar in body.bars]
     axes.barh(rows, values, 0.7, color=[bar.style.colour for bar in body.bars], tick_label=labels)
     axes.tick_params(left=False, labelcolor=_INK)
-    if body.part:
-        parts = [bar.part for bar in body.bars]
+    has_parts = body.part and any(bar.part for bar in body.bars)
+    if has_parts:
+        parts = [bar.part * value / (bar.mark.value or 1) for bar, value in zip(body.bars, values, strict=True)]
         starts = [value - part for value, part in zip(values, parts, strict=True)]
         axes.barh(rows, parts, 0.7, starts, color="white", edgecolor=_INK, linewidth=0.5, hatch="////", label=body.part)
-    for place, bar in enumerate(body.bars):
-        _bar_end(axes, place, bar)
+    for number, bar in enumerate(body.bars):
+        _bar_end(axes, number, bar, longest)
     if body.limit:
         axes.axvline(body.limit, label=f"limit, {format_bytes(body.limit)}", **_GUIDE)
-    if body.part or body.limit:
+    if has_parts or body.limit:
         axes.legend(loc="lower right", bbox_to_anchor=(1, 1), borderaxespad=0)
-    longest = max(body.limit or 0, *(bar.mark.high or bar.mark.value for bar in body.bars))
-    axes.set(xlim=(0, 1.02 * longest or 1), ylim=(len(labels) - 0.5, -0.5))
+    axes.set(xlim=(0, 1.02 * longest), ylim=(len(labels) - 0.5, -0.5))
     return figure
 
 
-def _bar_end(axes: Axes, row: int, bar: Bar) -> None:
+def _bar_end(axes: Axes, row: int, bar: Bar, longest: float) -> None:
     mark = bar.mark
-    if mark.low is not None and mark.high is not None:
+    if mark.value > longest:
+        axes.plot([0.9 * longest], [row], marker=(2, 0, -25), markersize=16, markeredgewidth=4, color="white")
+    elif mark.low is not None and mark.high is not None:
         axes.plot([mark.low, mark.high], [row, row], color=_INK, linewidth=0.9, marker="|")
     text = bar.text + (f" ({mark.status})" if mark.status not in ("ok", "planned") else "")
     colour = _WRONG if mark.status in ("wrong", "too big") else _INK
-    axes.annotate(text, (mark.high or mark.value, row), (4, 0), textcoords="offset points", va="center", color=colour)
+    axes.annotate(
+        text,
+        (min(mark.high or mark.value, longest), row),
+        (4, 0),
+        textcoords="offset points",
+        va="center",
+        color=colour,
+    )
 
 
 def _wrapped(text: str, width: int) -> str:

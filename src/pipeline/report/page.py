@@ -11,14 +11,17 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
+from pipeline.analysis.diagnoses import diff_of
 from pipeline.analysis.digest import distinct_findings
 from pipeline.analysis.phrases import place_name, some, step_sentence
 from pipeline.analysis.seeking import best_layout
 from pipeline.analysis.selection import by_workload, contender, device_kinds, global_size, grouped, min_difference
 from pipeline.analysis.verdict import sweep_caveats, verdict
+from pipeline.analysis.verdict.choice import COMMAND_LEAD
+from pipeline.report.annotated import AnnotatedSource, annotated
 from pipeline.report.charts import workload_charts
 from pipeline.report.colours import Style, point_styles
-from pipeline.report.details import Table, details, explained, having
+from pipeline.report.details import Table, details, explained
 from pipeline.report.drawing import svgs_of
 from pipeline.report.layouts import MOST_LAYOUTS, LayoutView, layouts
 from pipeline.report.provenance import config_text, provenance
@@ -54,7 +57,8 @@ class Section:
     plots: list[Plot]
     layouts: list[LayoutView]
     listing: Listing
-    details: list[tuple[Record, list[Table]]]
+    details: list[tuple[Record, list[Table], AnnotatedSource | None]]
+    unexplained: int
 
 
 def write_report(results: Results, folder: Path, mapping: Mapper = map) -> None:
@@ -75,8 +79,7 @@ def write_report(results: Results, folder: Path, mapping: Mapper = map) -> None:
         caveats=sweep_caveats(results),
         problems=_problems(points),
         # A wrong result has its card among the problems.
-        findings=[finding for finding in distinct_findings(points) if finding.code != "wrong_result"],
-        having=lambda finding: having(finding, points),
+        findings=[each for each in distinct_findings(points) if each.finding["code"] != "wrong_result"],
         styles=styles,
         provenance=provenance(results),
         config=config_text(results),
@@ -106,9 +109,20 @@ def _section(
     plots = [_plot(chart, svgs, f"{slug}-{chart.name}") for chart, svgs in drawn]
     pictures = layouts(points) if illustrated else []
     timed, table = any(point["time"] for point in points), listing(points, difference)
-    tables = [(point, found) for point in explained(points) if (found := details(point, _DETAIL_ROWS))]
+    ordered = explained(points)
+    tables = [(p, found, annotated(p)) for p in ordered[:MOST_EXPLAINED] if (found := details(p, _DETAIL_ROWS))]
     return Section(
-        workload, f"workload-{slug}", sentences, best_layout(points), illustrated, timed, plots, pictures, table, tables
+        workload,
+        f"workload-{slug}",
+        sentences,
+        best_layout(points),
+        illustrated,
+        timed,
+        plots,
+        pictures,
+        table,
+        tables,
+        len(ordered[MOST_EXPLAINED:]),
     )
 
 
@@ -148,10 +162,16 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters.update(counted=counted, contender=contender, place_name=place_name, some=some)
-    environment.filters.update(grouped_digits="{:,}".format, step_sentence=step_sentence)
+    environment.filters.update(grouped_digits="{:,}".format, step_sentence=step_sentence, prose=_prose, diff_of=diff_of)
     environment.globals.update(MOST_CARDS=MOST_CARDS, MOST_LAYOUTS=MOST_LAYOUTS, MOST_CHARTED=MOST_CHARTED_WORKLOADS)
-    environment.globals.update(MOST_EXPLAINED=MOST_EXPLAINED, SCRIPT_STAGE=SCRIPT_STAGE)
+    environment.globals.update(COMMAND_LEAD=COMMAND_LEAD, SCRIPT_STAGE=SCRIPT_STAGE)
     return environment.get_template("report.html")
+
+
+def _prose(text: str) -> Markup:
+    """What stands between backticks is code."""
+    pieces = re.split(r"`([^`\n]+)`", printable(text.expandtabs(4)))
+    return Markup().join(Markup("<code>{}</code>").format(piece) if n % 2 else piece for n, piece in enumerate(pieces))
 
 
 def _as_text(value: object) -> object:

@@ -62,6 +62,7 @@ class Bar:
 @dataclass(frozen=True)
 class Bars:
     subtitle: str
+    unit: AxisUnit
     bars: list[Bar]
     limit: float | None = None
     part: str | None = None  # what the hatched ends are

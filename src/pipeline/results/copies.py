@@ -46,7 +46,7 @@ def quoted_line(copies: Path, source: str) -> str | None:
         files = [path.read_bytes().splitlines() for path in copies.rglob("*.py") if _name_of(path, copies) == name]
     except OSError:
         return None
-    texts = {lines[int(number) - 1].strip() for lines in files if int(number) <= len(lines)}
+    texts = {lines[int(number) - 1].rstrip() for lines in files if int(number) <= len(lines)}
     return texts.pop().decode(errors="replace") if len(texts) == 1 else None
 
 

@@ -10,7 +10,7 @@ from pipeline.results.records import Record
 
 # For each part of a record, the fields that were added to it, with what stands for them in a record from before.
 # A field that is missing and not listed here is damage.
-_ARRAY: dict[str, object] = {"multiplied": None, "parameter": None, "donation": None}
+_ARRAY: dict[str, object] = {"multiplied": None, "parameter": None, "scope": None, "donation": None}
 _ORIGIN: dict[str, object] = {"stack": [], "scope": None}
 ADDED: dict[str, dict[str, object]] = {
     "": {
@@ -19,7 +19,7 @@ ADDED: dict[str, dict[str, object]] = {
         "env": {},
         **dict.fromkeys(("location", "excuse", "not_finite", "fingerprints", "traffic", "throughput", "predicted")),
         **dict.fromkeys(("profile", "trace", "layout", "recompiles", "callback_shapes", "remedies", "step")),
-        **dict.fromkeys(("loops", "sought", "command", "waste")),
+        **dict.fromkeys(("loops", "sought", "command", "waste", "source_lines")),
     },
     "step": {"note": None},
     "layout": {"code": None, "constraints": []},
@@ -47,7 +47,7 @@ ADDED: dict[str, dict[str, object]] = {
         "needed": None,
         **_ORIGIN,
     },
-    "findings": {"remedy": None, "cost": None, **_ORIGIN},
+    "findings": {"remedy": None, "cost": None, "facts": [], "advice": None, "edits": [], **_ORIGIN},
 }
 _LARGE = 0.45  # of the largest sharded input
 

@@ -25,6 +25,7 @@ class ArrayInfo(TypedDict):
     spec: Spec | None  # None where the layout has no name on the point's mesh
     shard_shape: list[int] | None
     multiplied: bool | None  # an input that a matmul or a model's lookup takes as it is, as they do weights
+    scope: str | None  # of the first such operation, which names an array whose path is only a position
     parameter: bool | None  # an input that the program trains, or in one that trains nothing, multiplies as weights
     donation: Literal["reused", "unused"] | None
 
@@ -237,6 +238,10 @@ class Finding(CodeOrigin):
     source_text: str | None
     expected: bool  # listed in the workload's EXPECTED
     remedy: str | None  # the code in `message` that can be pasted
+    # `message`, in parts.
+    facts: list[str]  # what is wrong, then the evidence
+    advice: str | None
+    edits: list["Edit"]
 
 
 class Edit(TypedDict):
@@ -349,6 +354,7 @@ class Record(TypedDict):
     waste: list[Waste] | None
     remedies: list[Remedy] | None
     findings: list[Finding]
+    source_lines: dict[str, str] | None  # the text of the lines that have a figure or an edit
     expected: list[str]  # the codes and lines of findings that the workload intends
     source: str | None  # where the point's function is defined
     step: StepInfo | None

@@ -17,6 +17,7 @@ from pipeline.config import catalogue, grid
 from pipeline.config.compose import Composed
 from pipeline.config.sections import NO_TRACKING, ONLY_IN_COMPARE, Config
 from pipeline.errors import UsageError
+from pipeline.invocation import program
 from pipeline.launch import hardware
 from pipeline.launch.inspection import inspect_as_the_nodes_would
 from pipeline.launch.sbatch import named_cluster
@@ -77,7 +78,7 @@ def _create_sweep(verb: Verb, composed: Composed) -> tuple[SweepFolder, list[str
             name=composed.name,
             verb=verb,
             created=now.isoformat(timespec="seconds"),
-            command=shlex.join(["python", "-m", "pipeline", *sys.argv[1:]]),
+            command=shlex.join([*program().split(), *sys.argv[1:]]),
             config=dataclasses.asdict(config),
             versions=provenance.versions(*provenance.SUBMITTER_PACKAGES),
             hardware=provenance.hardware(),

@@ -12,7 +12,7 @@ from pipeline.results.records import FORMAT, Record
 from pipeline.targets.description import Curve, Measured
 from pipeline.wording import listed
 
-_REMEDY = "give the folder of a finished `python -m pipeline +sweep=collectives`."
+_REMEDY = "give the folder of a finished `+sweep=collectives`."
 
 
 def parse_measured(value: object) -> Measured:

@@ -3,6 +3,7 @@
 import contextlib
 
 from pipeline.errors import UsageError
+from pipeline.invocation import program
 from pipeline.tracking import database
 from pipeline.tracking.errors import TrackingError
 from pipeline.tracking.experiments import find_experiment
@@ -13,7 +14,7 @@ from pipeline.tracking.uris import shown, sqlite_path
 from pipeline.tracking.views import route, save_views
 from pipeline.wording import printable
 
-_COLLECT = "`python -m pipeline collect DIR`"
+_COLLECT = f"`{program()} collect DIR`"
 
 
 def require_database(uri: str) -> None:

@@ -129,7 +129,19 @@ class ScriptDefinitions(Definitions):
         for position in sorted({owners[n] for n, spec in enumerate(specs) if spec != old[n]}):
             shardings = [_sharding(spec) for owner, spec in zip(owners, specs, strict=True) if owner == position]
             name = self._name(position)
+            own = [n for n, owner in enumerate(owners) if owner == position]
+            shapes = [self._executable.inputs.leaves[n].shape for n in own]
+            changed = {
+                shape: spelt(specs[n], "jax.P") for n, shape in zip(own, shapes, strict=True) if specs[n] != old[n]
+            }
+            is_by_shape = all(
+                changed.get(s) in (None, spelt(specs[n], "jax.P")) for n, s in zip(own, shapes, strict=True)
+            )
             tree = _tree(self._arguments[position], shardings, name, (), "None")
+            if len(own) > _LONGEST_LIST and is_by_shape:  # the others stay as they are
+                code.append(f"specs = {{{', '.join(f'{shape}: {spec}' for shape, spec in changed.items())}}}")
+                sharding = "jax.NamedSharding(mesh, specs[a.shape]) if a.shape in specs else a.sharding"
+                tree = f"jax.tree.map(lambda a: {sharding}, {name})"
             code.append(f"{name} = jax.device_put({name}, {tree})")
         return code
 

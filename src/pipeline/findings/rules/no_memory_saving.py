@@ -1,9 +1,10 @@
 """Most input bytes are sharded, yet each device needs nearly what one alone would."""
 
+import dataclasses
 from collections.abc import Iterator
 
 from pipeline.findings import costs
-from pipeline.findings.diagnosis import Diagnosis, part_in_words, subject
+from pipeline.findings.diagnosis import Diagnosis, advised, part_in_words, subject
 from pipeline.findings.inputs import shard_bytes, sharded_inputs
 from pipeline.findings.rules import (
     full_gather,
@@ -47,9 +48,10 @@ def detect(record: Record) -> Iterator[Diagnosis]:
         advice = f"It holds {part_in_words(temporary)}; shard them with jax.lax.with_sharding_constraint."
     else:
         advice = "Remove what it gathers or returns replicated."
-    message = (
+    what = (
         f"{subject(record)} needs {format_bytes(need)} on each of {record['devices']} devices, where one device alone "
-        f"needs {format_bytes(unsharded)}, so more devices will not hold a larger problem. {advice}"
+        f"needs {format_bytes(unsharded)}, so more devices will not hold a larger problem."
     )
     cost = None if causes else costs.of_memory(need - unsharded // record["devices"], record)
-    yield Diagnosis("no_memory_saving", message, record["source"], cost=cost, causes=causes)
+    diagnosis = advised("no_memory_saving", record["source"], what, {}, advice, record)
+    yield dataclasses.replace(diagnosis, cost=cost, causes=causes)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from pipeline.findings import costs
 from pipeline.findings.diagnosis import Diagnosis, Proposal, advised, line_of, subject
-from pipeline.findings.inputs import held_bytes, is_trifle, shard_bytes
+from pipeline.findings.inputs import held_bytes, is_trifle, name_of, shard_bytes
 from pipeline.results.records import ArrayInfo, Record
 from pipeline.wording import first_few
 
@@ -22,7 +22,7 @@ def detect(record: Record) -> Iterator[Diagnosis]:
     if parameters:
         source = line_of("parameters_replicated", record)
         share = sum(leaf["bytes"] for leaf in parameters) / sum(leaf["bytes"] for leaf in _parameters(record))
-        names = first_few([f"{leaf['path']} {tuple(leaf['shape'])}" for leaf in parameters], 3)
+        names = first_few(list(map(name_of, parameters)), 3)
         what = f"{subject(record, source)} shards some parameters, but leaves {share:.0%} of them replicated: {names}."
         otherwise = "Shard them too. If a rule goes by their names, see whether it matches."
         yield advised("parameters_replicated", source, what, _LEADS, otherwise, record, costs.of_memory(spare, record))

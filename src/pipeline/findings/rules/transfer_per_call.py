@@ -1,9 +1,10 @@
 """A large array is copied to the devices at every call."""
 
+import dataclasses
 from collections.abc import Iterator
 
 from pipeline.findings import costs
-from pipeline.findings.diagnosis import Diagnosis, subject
+from pipeline.findings.diagnosis import Diagnosis, advised, subject
 from pipeline.findings.inputs import LARGE, sharded_inputs
 from pipeline.results.records import Record
 from pipeline.wording import format_bytes
@@ -17,8 +18,10 @@ def detect(record: Record) -> Iterator[Diagnosis]:
     copied = sum((copy["bytes"] or 0) * copy["count"] for copy in copies)
     largest = max(leaf["bytes"] for leaf in sharded_inputs(record) or record["inputs"])
     if copied and copied >= LARGE * largest / record["processes"]:  # each process reports its own copies
-        message = (
-            f"{subject(record)} copies {format_bytes(copied)} to the devices at every call. Place the inputs once, "
-            "with jax.device_put and the sharding that the function needs; pipeline.ops.assemble joins shards in place."
+        what = f"{subject(record)} copies {format_bytes(copied)} to the devices at every call."
+        advice = (
+            "Place the inputs once, with jax.device_put and the sharding that the function needs; "
+            "pipeline.ops.assemble joins shards in place."
         )
-        yield Diagnosis("transfer_per_call", message, record["source"], cost=costs.of_copies(copied, record))
+        diagnosis = advised("transfer_per_call", record["source"], what, {}, advice, record)
+        yield dataclasses.replace(diagnosis, cost=costs.of_copies(copied, record))

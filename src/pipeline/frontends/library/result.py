@@ -4,6 +4,7 @@ import html
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
+from pipeline.analysis.diagnoses import diagnosis_text
 from pipeline.analysis.guards import collective_in_words, refused_collectives
 from pipeline.analysis.predictions import unmodelled_sentence
 from pipeline.analysis.senders import amount_sent, loop_sentences, meaning
@@ -50,7 +51,7 @@ class Result:
         __tracebackhide__ = True  # pytest then shows the caller's line
         names = [_guard_name(name) for name in ([no] if isinstance(no, str) else no)]
         findings = [finding for finding in self.findings if not finding["expected"] or finding["code"] in names]
-        complaints = [*self._reason(), *map(_finding_in_words, findings)]
+        complaints = [*self._reason(), *map(self._diagnosis, findings)]
         if fits(self.record) is False and not complaints:
             complaints.append("It does not fit.")
         refused = refused_collectives(self.record, names)
@@ -66,12 +67,15 @@ class Result:
         if (predicted := self.record["predicted"]) and predicted["lower_bound"]:
             traffic.append(f"  {unmodelled_sentence(self.record)}")
         traffic += [self.note] if self.note else []
-        return "\n".join([self._headline(), *self._reason(), *traffic, *map(_finding_in_words, self.findings)])
+        return "\n".join([self._headline(), *self._reason(), *traffic, *map(self._diagnosis, self.findings)])
 
     def _repr_html_(self) -> str:
         headline, _, rest = repr(self).partition("\n")
         body = f'<pre style="white-space: pre-wrap">{html.escape(rest)}</pre>' if rest else ""
         return f"<div><strong>{html.escape(headline)}</strong>{body}</div>"
+
+    def _diagnosis(self, finding: Finding) -> str:
+        return diagnosis_text(finding, self.record["source_lines"] or {})
 
     def _headline(self) -> str:
         record, need = self.record, needed_bytes(self.record)
@@ -115,11 +119,6 @@ def _guard_name(name: str) -> str:
     if (found := known.get(str(name).lower().replace("-", "_"))) is None:
         raise ValueError(f"no= names no finding or collective '{name}'; {suggestion(str(name), known.values())}")
     return found
-
-
-def _finding_in_words(finding: Finding) -> str:
-    quoted = f"\n    {finding['source']}: {finding['source_text']}" if finding["source_text"] else ""
-    return f"{finding['code']}{' (expected)' if finding['expected'] else ''}: {finding['message']}{quoted}"
 
 
 def _beyond(verb: str, amount: int | None, name: str, bound: float | None, largest: Iterator[str]) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pipeline.findings.diagnosis import Diagnosis, subject
 from pipeline.findings.rules.wrong_result.causes import cause_sentences
 from pipeline.results.location import Difference, Divergence, Edges, Fault, Location, Margin, NotFinite
-from pipeline.results.records import Record
+from pipeline.results.records import Edit, Record
 from pipeline.wording import counted, first_few
 
 
@@ -14,20 +14,28 @@ def detect(record: Record) -> Iterator[Diagnosis]:
     if record["status"] != "wrong":
         return
     reason, location = record["reason"] or "", record["location"]
-    source, fix, sentences = line_at_fault(record), None, [f"{reason[:1].lower()}{reason[1:]}"]
+    source, fix, evidence = line_at_fault(record), None, [reason]
+    sentences, causes, advice, edits = [], [], [], list[Edit]()
     if location:
-        sentences += [f"The wrong elements lie {_edges(location['edges'])}."] if location["edges"] else []
-        sentences += [_divergence(location["parting"], location["edges"])] if location["parting"] else []
+        evidence += [f"The wrong elements lie {_edges(location['edges'])}."] if location["edges"] else []
+        evidence += [_divergence(location["parting"], location["edges"])] if location["parting"] else []
         for fault in location["faults"]:
-            text, code = cause_sentences(fault)
-            sentences.append(text)
+            cause, remedy, code = cause_sentences(fault)
+            sentences += [cause, remedy]
+            causes.append(cause)
+            advice += [] if fault["edits"] and not any(edit["shared"] for edit in fault["edits"]) else [remedy]
+            edits += [Edit(source=edit["source"], old=edit["old"], new=edit["new"]) for edit in fault["edits"]]
             fix = fix or (code if location["mended"] else None)
-        sentences.append(_outcome(location))
+    endings = [_outcome(location)] if location else []
     is_other_tree = record["check"] and record["check"]["tolerance"] is None and not (location and location["faults"])
     if is_other_tree and not record["step"]:  # a script's user wrote no reference
-        sentences.append("Return the same leaves, shapes and dtypes as the reference.")
-    message = f"{subject(record, source)} gives a wrong result: {' '.join(filter(None, sentences))}"
-    yield Diagnosis("wrong_result", message, source, fix)
+        endings.append("Return the same leaves, shapes and dtypes as the reference.")
+    lead = f"{subject(record, source)} gives a wrong result"
+    told = " ".join(filter(None, [*evidence, *sentences, *endings]))
+    facts = [*(causes[:1] or [f"{lead}."]), *filter(None, evidence), *causes[1:]]
+    help_text = " ".join(filter(None, [*advice, *endings])) or None
+    message = f"{lead}: {told[:1].lower()}{told[1:]}"
+    yield Diagnosis("wrong_result", message, source, fix, facts=facts, advice=help_text, edits=edits)
 
 
 def line_at_fault(record: Record) -> str | None:

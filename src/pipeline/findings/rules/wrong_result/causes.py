@@ -16,12 +16,12 @@ _COMPARISONS: dict[str | None, str] = {"lt": "<", "le": "<=", "gt": ">", "ge": "
 _REPLICATING = "jax.lax.with_sharding_constraint(..., P())"
 
 
-def cause_sentences(fault: Fault) -> tuple[str, str | None]:
-    """With the code in them that can be pasted. The user's own text, changed, where that could be read."""
+def cause_sentences(fault: Fault) -> tuple[str, str, str | None]:
+    """The cause, the advice, and the code in that that can be pasted: the user's own text, where it could be read."""
     cause, advice, code = _compiler(fault) if fault["cause"] == "compiler" else _in_the_text(fault)
     if fault["edits"]:
-        return f"{cause} {' '.join(map(_edit, fault['edits']))}", fault["edits"][0]["new"]
-    return f"{cause} {advice.replace('{}', f'`{code}`')}", code
+        return cause, " ".join(map(_edit, fault["edits"])), fault["edits"][0]["new"]
+    return cause, advice.replace("{}", f"`{code}`"), code
 
 
 def _edit(edit: FaultEdit) -> str:
