@@ -134,6 +134,7 @@ def test_hand_written_fsdp_is_right_and_its_bug_has_a_line(tmp_path):
     assert (len(ran.points()), statuses) == (4, {("--steps=9", "ok"), ("--bug", "wrong")}), ran
     for point in ran.points(status="wrong"):
         assert point["location"]["faults"][0]["source"] == line_with(PROGRAMS, "fsdp_by_hand", "args.bug")
+        assert (point["location"]["mended"], len(point["findings"][0]["edits"])) == (True, 1)
 
 
 def test_a_solver_with_halos_is_right_and_gathers(tmp_path):

@@ -340,11 +340,10 @@ class CandidateFixes:
         ratio = self._walk.ratios.get(constant, 1.0) if constant else 1.0
         axes = next((axes for axes in _subsets(step) if mesh.ways(axes) == ratio), None)
         if constant and axes and step.name == "div":
-            constants = [self._walk.operands[other][1][1] for other in self._alike(step)]
-            group = [other for other in constants if other and self._walk.ratios.get(other) == ratio]
-            value = np.asarray(constant.params["value"] * ratio, constant.params["value"].dtype)
+            # The edit divides the gradient too, whose constant may come from another shard_map.
+            rewrites: dict[Step, Rewrite] = dict.fromkeys(self._alike(step), partial(self._divided, ratio))
             changes = edits.at(step, partial(edits.scale_divisor, axes=axes))
-            yield CandidateFix("local_length", step, axes, self._as(group, value=value), changes)
+            yield CandidateFix("local_length", step, axes, rewrites, changes)
 
     def _other_reduction(self, group: list[Step]) -> Iterator[CandidateFix]:
         step = group[0]

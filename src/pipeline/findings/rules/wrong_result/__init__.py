@@ -23,7 +23,8 @@ def detect(record: Record) -> Iterator[Diagnosis]:
             cause, remedy, code = cause_sentences(fault)
             sentences += [cause, remedy]
             causes.append(cause)
-            advice += [] if fault["edits"] and not any(edit["shared"] for edit in fault["edits"]) else [remedy]
+            is_plain = fault["edits"] and not any(edit["shared"] for edit in fault["edits"])
+            advice.append("Make the change below." if is_plain else remedy)
             edits += [Edit(source=edit["source"], old=edit["old"], new=edit["new"]) for edit in fault["edits"]]
             fix = fix or (code if location["mended"] else None)
     endings = [_outcome(location)] if location else []
@@ -33,7 +34,7 @@ def detect(record: Record) -> Iterator[Diagnosis]:
     lead = f"{subject(record, source)} gives a wrong result"
     told = " ".join(filter(None, [*evidence, *sentences, *endings]))
     facts = [*(causes[:1] or [f"{lead}."]), *filter(None, evidence), *causes[1:]]
-    help_text = " ".join(filter(None, [*advice, *endings])) or None
+    help_text = " ".join(filter(None, [*dict.fromkeys(advice), *endings])) or None
     message = f"{lead}: {told[:1].lower()}{told[1:]}"
     yield Diagnosis("wrong_result", message, source, fix, facts=facts, advice=help_text, edits=edits)
 
