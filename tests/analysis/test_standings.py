@@ -98,5 +98,5 @@ def test_a_plan_ranks_what_fits_and_leaves_a_lower_bound_open():
 
 def test_a_search_gives_its_notes_and_its_best_layout():
     layout = {"sentence": "rows over 4", "split": {}, "store": {}, "notes": ["It stopped early."], "file": None}
-    note, best, *_ = said([make_record(strategy="found_1", status="planned", layout=layout)])
+    best, note, *_ = said([make_record(strategy="found_1", status="planned", layout=layout)])
     assert (note, "found_1" in best, "rows over 4" in best) == ("It stopped early.", True, True)

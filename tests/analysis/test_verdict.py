@@ -63,13 +63,13 @@ def test_the_headline_is_the_worst_news(trouble, headline):
 
 
 @pytest.mark.parametrize(("gathering", "leads"), [("found_1", True), ("found_2", False)])
-def test_of_a_searchs_layouts_only_the_best_makes_the_headline(gathering, leads):
+def test_of_a_searchs_layouts_only_the_best_has_its_findings_in_the_verdict(gathering, leads):
     layout = {"sentence": "x axis 0 over 4", "split": {"x": ["x:0"]}, "store": {}, "notes": [], "file": None}
     points = [
         make_record(strategy=name, layout=layout, findings=[make_finding(code="full_gather")] * (name == gathering))
         for name in ("found_1", "found_2")
     ]
-    assert ("full_gather" in sentences(points)[0]) == leads
+    assert ("full_gather" in sentences(points)[1]) == leads
 
 
 def test_many_losers_share_a_sentence():

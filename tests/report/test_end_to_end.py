@@ -40,11 +40,13 @@ def logged(home):
     return ran
 
 
-def test_the_terminal_ends_with_the_verdict_and_the_report_repeats_it(logged):
+def test_the_terminal_starts_with_the_verdict_and_the_report_repeats_it(logged):
     sentences = [*verdict(logged.results)["loss"], *sweep_caveats(logged.results)]
     assert sentences[0].startswith("Use pmap")
     assert sentences[-1].endswith("say nothing about scaling.")
-    assert [line.strip() for line in logged.stdout.splitlines() if line][-len(sentences) :] == sentences
+    lines = [line.strip() for line in logged.stdout.partition("\n\n")[2].splitlines()]
+    assert lines[: len(sentences) + 2] == ["loss", *sentences, ""]
+    assert (lines[len(sentences) + 2].split()[0], "Traffic by line:" in lines) == ("workload", False)
     report = html.unescape((logged.folder / "report.html").read_text(encoding="utf-8"))
     assert all(part in report for part in (*sentences, "pmap_unplaced: copies", "inputs not placed"))
 

@@ -219,3 +219,59 @@ def test_on_a_laptop_and_a_phone_the_answer_is_in_view_and_charts_can_be_read(tm
                 browser.locator(f"{table} .scroll").first.evaluate("box => box.scrollLeft = 9999")
                 assert in_view(row.locator("th"))
                 browser.locator(f"{table} .scroll").first.evaluate("box => box.scrollLeft = 0")
+
+
+def test_in_a_browser_lines_show_their_source_code_is_code_and_a_wide_table_shows_that_it_scrolls(tmp_path):
+    edit = {"source": "loss.py:21", "old": "a <b>", "new": "ops.at(a)"}
+    finding = make_finding(source="loss.py:21", facts=["It gathers."], advice="Use `ops.at`.", edits=[edit])
+    point = make_record(findings=[finding], profile=[{"source": "loss.py:21", "kind": "compute", "time_s": 2.5e-3}])
+    point |= {"traffic": traffic_by_line(point), "source_lines": {"loss.py:21": f"    y = a <b>  # {'wide ' * 20}"}}
+    report(tmp_path, [point])
+    with chromium_page(390, 800) as browser:
+        browser.goto((tmp_path / "report.html").as_uri())
+        sent, time, line, text = browser.locator(".source tr[style] td").all_inner_texts()
+        assert (sent, time, line, text[:13]) == ("12 B", "2.5 ms", "21", "    y = a <b>")
+        assert all(figure in browser.locator(".profile .note").inner_text() for figure in ("2.5 ms", "a call takes"))
+        assert (browser.locator(".card p code").all_inner_texts(), "`" in browser.inner_text("body")) == (
+            ["ops.at"],
+            False,
+        )
+        assert browser.locator(".diff ins").inner_text().startswith("+ y = ops.at(a)")
+        box = browser.locator(".scroll.source")
+        box.scroll_into_view_if_needed()
+        area = box.bounding_box()
+        edge = {"x": area["x"] + area["width"] - 3, "y": area["y"], "width": 2, "height": 2}
+        shadowed = browser.screenshot(clip=edge)
+        box.evaluate("box => box.scrollLeft = 9999")
+        assert browser.screenshot(clip=edge) != shadowed
+
+
+def test_bars_share_one_scale_with_an_axis_and_an_outlier_is_cut_off(tmp_path):
+    cells = {1: (0.043, 0.02), 2: (0.086, 9.0)}
+    report(
+        tmp_path,
+        [
+            make_record(strategy=name, seconds=seconds, noise=0, params={"seq": seq})
+            for seq, pair in cells.items()
+            for name, seconds in zip(("jit", "a_much_longer_name"), pair, strict=True)
+        ],
+    )
+    with chromium_page() as browser:
+        browser.goto((tmp_path / "report.html").as_uri())
+        figure = browser.locator("figure[aria-label='Time per call']")
+        lengths = [bar.bounding_box()["width"] for bar in figure.locator("path[clip-path][style^='fill: #']").all()]
+        assert lengths[2] == pytest.approx(2 * lengths[0], rel=0.02)
+        assert lengths[3] < 2 * lengths[2]
+        assert {"9 s", "0"} <= set(figure.locator("text").all_text_contents())
+
+
+def test_every_point_of_a_small_plan_has_its_own_tables(tmp_path):
+    report(
+        tmp_path,
+        [
+            make_record(devices=devices, size=size) | {"profile": [{"source": None, "kind": "other", "time_s": 1}]}
+            for devices in (2, 4)
+            for size in (8, 16)
+        ],
+    )
+    assert (tmp_path / "report.html").read_text(encoding="utf-8").count('<details class="explained"') == 4

@@ -1,8 +1,8 @@
 from pipeline.analysis.senders import traffic_by_line
-from pipeline.cli.summary import show_details
+from pipeline.cli.summary import show_details, show_findings
 from pipeline.cli.table import show_table
 from pipeline.report.table import results_csv
-from support.records import make_collective, make_predicted, make_record, make_results, working
+from support.records import make_collective, make_finding, make_predicted, make_record, make_results, working
 
 
 def table(capsys, points):
@@ -67,3 +67,18 @@ def test_a_line_has_its_scope_and_a_long_path_keeps_its_end(capsys):
     show_details(make_results([record | {"traffic": traffic_by_line(record)}]))
     first, *_, last = next(row for row in capsys.readouterr().out.splitlines() if "moe.py" in row).split()
     assert (first.endswith("/moe.py:5793"), len(first) <= 40, last) == (True, True, "block_0/gate")
+
+
+def test_a_finding_has_its_source_line_its_evidence_and_its_fix_as_a_diff(capsys):
+    edit = {"source": "loss.py:18", "old": "x.at", "new": "ops.at(x)"}
+    finding = make_finding(facts=["It gathers.", "It costs."], advice="Use ops.", edits=[edit])
+    show_findings(make_results([make_record(findings=[finding], source_lines={"loss.py:18": finding["source_text"]})]))
+    assert capsys.readouterr().out.strip().splitlines() == [
+        "full_gather: It gathers.",
+        "  --> loss.py:18",
+        "18 | return x.at[start:stop].set(values)",
+        "   = It costs.",
+        "help: Use ops.",
+        "   - return x.at[start:stop].set(values)",
+        "   + return ops.at(x)[start:stop].set(values)",
+    ]

@@ -23,7 +23,9 @@ def history(uri, run, name):
 
 
 def saved_views(uri, logged):
-    return {name for name in client_for(uri).get_experiment(logged.experiment_id).tags if "sharedViewState" in name}
+    """Those of the menu."""
+    tags = client_for(uri).get_experiment(logged.experiment_id).tags
+    return {name for name in tags if "sharedViewState" in name and not name.endswith(f"-{views.ALL_SWEEPS}")}
 
 
 def test_a_point_has_its_axes_numbers_findings_and_files(uri, log, tmp_path):
@@ -131,7 +133,7 @@ def test_a_point_has_its_further_axes_its_tables_and_its_trace(uri, log, tmp_pat
     )
     assert {"params.seq": "64", "params.remat": "false", "mesh.x": "4"}.items() < run.data.params.items()
     assert ("Ring" in run.data.params.values(), run.data.metrics["tokens_per_s"]) == (True, 8000)
-    assert "| a&#124;b.py:3 | 1 ms | 100% | compute |" in run.data.tags["mlflow.note.content"]
+    assert "\n    a|b.py:3  1 ms   100%  compute" in run.data.tags["mlflow.note.content"]
     assert read_artifact(uri, run.info.run_id, "trace.json.gz", tmp_path) == "trace"
 
 

@@ -24,6 +24,7 @@ from support.browser import chromium_page, in_view
 from support.records import make_finding, make_predicted, make_record, working
 
 MARKUP = "<b>not bold</b> *a* _b_ x[a:b:c] [x](y) &lt; `z`"
+VERDICT = "Verdict 12:00:00: example"
 PLOTTED = "() => [...document.querySelectorAll('.js-plotly-plot')].map(plot => plot.data.map(t => [t.x, t.y]))"
 
 
@@ -64,6 +65,8 @@ def ui(tmp_path_factory):
 
 def test_a_laptop_shows_the_answer_and_the_links_lead_to_problems_charts_and_the_report(ui):
     with chromium_page(1366, 768) as page:
+        from playwright.sync_api import expect
+
         elsewhere, home = [], ui.link.partition("#")[0]
         page.route(re.compile(r"^https?://(?!127\.0\.0\.1:)"), lambda route: (elsewhere.append(route), route.abort()))
         names = page.locator(".ag-row a[href*='/runs/']")
@@ -74,18 +77,21 @@ def test_a_laptop_shows_the_answer_and_the_links_lead_to_problems_charts_and_the
 
         page.goto(ui.link)
         assert shows("pmap gives a wrong result on 4 devices", "WRONG pmap 4d 1Ki", "1.50", "full_gather", "★ fastest")
-        assert names.all_inner_texts()[:4] == ["Verdict: example", "WRONG pmap 4d 1Ki", "jit 4d 1Ki", "explicit 4d 1Ki"]
+        assert names.all_inner_texts()[:4] == [VERDICT, "WRONG pmap 4d 1Ki", "jit 4d 1Ki", "explicit 4d 1Ki"]
+        assert shows("1 wrong")
 
         page.get_by_role("link", name="explicit").click()
-        page.get_by_role("cell", name="all-reduce").wait_for(state="attached")
-        page.go_back()
+        assert re.search(r"loss.py:21 +12 B +100% +all-reduce", page.locator("pre", has_text="all-reduce").inner_text())
+        for again in (page.go_back, page.reload):
+            again()
+            assert shows("1.50", "★ fastest")
         page.get_by_role("link", name="WRONG").click()
         page.get_by_text(MARKUP).wait_for()
-        page.get_by_role("link", name="Verdict: example").click()
-        page.get_by_text("7 points: 6 ok, 1 wrong.").wait_for()
+        page.get_by_role("link", name=VERDICT).click()
+        page.get_by_text("7 points: 1 wrong, 6 ok.").wait_for()
         links = {
             name: home + page.get_by_role("link", name=name, exact=True).get_attribute("href")
-            for name in ("Report", "Scaling of loss 1Ki", "Problems")
+            for name in ("Report", "Scaling of loss 1Ki", "Problems", "All sweeps")
         }
 
         page.goto(links["Scaling of loss 1Ki"])
@@ -98,10 +104,16 @@ def test_a_laptop_shows_the_answer_and_the_links_lead_to_problems_charts_and_the
         assert shows("The output differs from the reference by 0.5, where 1e-05 is allowed.", "loss.py:18")
 
         page.goto(home + views.route(re.search(r"experiments/(\d+)", ui.link)[1], "older"))
-        assert shows("yes", "700 ms", "1,286", "8 GiB", "A device needs 64 GiB and has 32 GiB.")
+        assert shows("x=64", "700", "1286", "A device needs")
+        assert names.all_inner_texts()[1:] == ["jit 64d 1Ki", "TOO BIG jit 8d 1Ki"]
+        page.locator(".ag-header-cell").get_by_text("memory_GiB").click()
+        expect(names.first).to_have_text("TOO BIG jit 8d 1Ki")
         page.get_by_role("button", name="Points of example").click()
         page.get_by_text("Problems of example").first.wait_for()
         assert page.get_by_text("Scaling of").count() == 0  # from the menu it would open without its charts
+
+        page.goto(links["All sweeps"])
+        assert shows("2025-01-01 00:00:00 example")
 
         answer = page.goto(links["Report"])
         page.get_by_role("link", name="Provenance").click()

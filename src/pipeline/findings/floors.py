@@ -33,7 +33,7 @@ def add_floors(reading: "Reading") -> None:
         own = {
             value: each
             for value in values
-            if (each := found.get(value) or purposes.repeated.get(value))
+            if (each := found.get(value) or purposes.excess.get(value))
             or (each := excess.of_sum(value, flow, on_gpu=reading.is_for_gpus))
         }
         if own and (total := sum(value.bytes for value in values)):

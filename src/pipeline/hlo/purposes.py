@@ -67,7 +67,7 @@ class Purposes:
         self.flow = flow = Flow(program, parameters, axes)
         self.roles, self._sizes = CompiledRoles(flow, arguments, trained), list(mesh_shape.values())
         each = {value: self._purpose(value) for values in flow.of_collective.values() for value in values}
-        self.repeated: dict[HloValue, Excess] = {}  # sums of which one, after their loop, would do
+        self.excess: dict[HloValue, Excess] = {}  # as far as it follows from the purposes
         each |= self._whole_batch(each) | self._sums_that_can_wait(each, collectives)
         self.of = {
             instruction: max((each[v] for v in values), key=lambda p: (p.use is not None, p.value.bytes))
@@ -206,14 +206,15 @@ class Purposes:
         # The last of several axes holds features, which tensor parallelism may shard.
         leading = (pair for a in data for pair in zip(a.shape[:-1] or a.shape, a.layout, strict=False))
         rows = {(length, self.mask(axes)) for length, axes in leading if axes}
-        found = []
+        larger = []
         for value, purpose in each.items():
-            lengths = [length for length, axes in rows if axes & value.across and [length] == value.dimensions[:1]]
-            if purpose.pattern == "tensor_parallel" and lengths:
+            if purpose.pattern == "tensor_parallel" and any(axes & value.across for _, axes in rows):
                 matmuls = [purpose.taking.taker] if purpose.taking else _terms(value)
                 weights = [w.elements for m in matmuls if m.is_matmul and (w := self.roles.weights_of(m))]
                 if weights and value.elements > 2 * self.ways(value.across) * max(weights):
-                    found.append(Purpose(value, use="batch", taking=purpose.taking))
+                    larger.append(Purpose(value, use="batch", taking=purpose.taking))
+        found = [p for p in larger if any(axes & p.value.across and [n] == p.value.dimensions[:1] for n, axes in rows)]
+        self.excess |= {purpose.value: Excess("batch", 0) for purpose in larger if found}
         return {purpose.value: purpose for purpose in sorted(found, key=lambda purpose: purpose.value.bytes)[-1:]}
 
     def _sums_that_can_wait(
@@ -234,8 +235,8 @@ class Purposes:
                 uses = dict.fromkeys(added, "accumulated") if is_much and repeats(loop, "body") != 1 else {}
             waiting |= {value: Purpose(value, use=use) for value, use in uses.items()}
             for value in (value for value, use in uses.items() if use == "accumulated" and _is_added_up(value, loop)):
-                before = self.repeated.get(value, Excess("", 1)).needed
-                self.repeated[value] = Excess("repeated", before / (repeats(loop, "body") or math.inf))
+                before = self.excess.get(value, Excess("", 1)).needed
+                self.excess[value] = Excess("repeated", before / (repeats(loop, "body") or math.inf))
         return waiting
 
     def _wait(self, total: HloValue, loop: Instruction) -> str | None:

@@ -1,5 +1,6 @@
 """What a point's run says in words."""
 
+from pipeline.analysis.diagnoses import diagnosis_lines
 from pipeline.analysis.precision import checked_in
 from pipeline.report.cells import predicted_text, utilisation_text
 from pipeline.report.details import details
@@ -8,6 +9,7 @@ from pipeline.tracking import markdown
 from pipeline.wording import format_bytes
 
 _DETAIL_ROWS = 8
+_LONGEST_CODE = 5000
 
 
 def shortfall(record: Record) -> str | None:
@@ -25,7 +27,11 @@ def point_description(record: Record) -> str:
         paragraphs.append("**Pending.** This point had not run when the sweep was last logged.")
     if layout := record["layout"]:
         paragraphs.append(f"**Layout:** {markdown.text(layout['sentence'])}.")
-        paragraphs += [markdown.code(layout["code"])] if layout["code"] else []
+        if code := layout["code"]:
+            is_short = len(code) <= _LONGEST_CODE
+            paragraphs.append(
+                markdown.code(code, _LONGEST_CODE) if is_short else "Its code is the artifact layout.txt."
+            )
     if missing := shortfall(record):
         paragraphs.append(f"**Does not fit.** {missing}")
     if (check := record["check"]) and check["size"] != record["size"]:
@@ -42,9 +48,11 @@ def point_description(record: Record) -> str:
         )
     for finding in record["findings"]:
         label = markdown.text(finding["code"]) + (" (expected)" if finding["expected"] else "")
-        paragraphs.append(f"**{label}:** {markdown.text(finding['message'])}")
-        if finding["source_text"]:
-            paragraphs.append(markdown.code(finding["source_text"]))
+        told = [*finding["facts"], finding["advice"] or ""] if finding["facts"] else [finding["message"]]
+        paragraphs.append(f"**{label}:** {markdown.text(' '.join(told))}")
+        lines = diagnosis_lines(finding, record["source_lines"] or {})
+        if quoted := [lead + text for kind, lead, text in lines if kind in ("source", "removed", "added")]:
+            paragraphs.append(markdown.code("\n".join(quoted)))
     if failure := record["failure"]:
         rank = "" if failure["rank"] is None else f", rank {failure['rank']}"
         log = f" The log is {failure['log']} in the sweep folder." if failure["log"] else ""
@@ -53,5 +61,5 @@ def point_description(record: Record) -> str:
             paragraphs.append(markdown.code(failure["traceback"]))
     for table in details(record, _DETAIL_ROWS):
         heading = f"**{table.title}.** {markdown.text(table.note)}".rstrip()
-        paragraphs.append(f"{heading}\n\n{markdown.table(table.headings, table.rows)}")
+        paragraphs.append(f"{heading}\n\n{markdown.table(table.headings, table.rows, table.left)}")
     return markdown.description(paragraphs)

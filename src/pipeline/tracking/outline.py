@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
@@ -12,9 +12,6 @@ from pipeline.tracking.curves import Charts, Curves
 from pipeline.tracking.runs import KIND, NOTE, PROBLEM, WantedRun, fitted
 
 _MOST_CHARTS = 6
-_RATES = "*"
-# Only what tells points apart and is not in their names, since a laptop's screen holds about seven columns.
-_POINT_COLUMNS = ("status", "fits", "rank", "time_ms", "predicted", _RATES, "memory", NOTE, "sent")
 _PROBLEM_COLUMNS = [f"tags.`{name}`" for name in (PROBLEM, "line", "reason")]
 
 
@@ -27,6 +24,7 @@ class Outline:
     charts: list[Charts]
     virtual_devices: bool
     longest_name: int = 26
+    longest_cells: dict[str, int] = field(default_factory=dict)  # of the tags that must not be cut short
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
@@ -52,19 +50,27 @@ def outline_of(results: Results, points: Sequence[WantedRun], curves: Curves) ->
         columns=columns,
         charts=curves.charts[:_MOST_CHARTS],
         virtual_devices=on_virtual_devices(record for record in results["points"] if record["time"]),
-        longest_name=min(max([18, *(len(run.name) for run in points)]), 36),
+        longest_cells={name: max([4, *(len(run.tags.get(name, "")) for run in points)]) for name in ("line", "mesh")},
+        longest_name=min(max([20, *(len(run.name) for run in points)]), 36),
     )
 
 
 def _columns(points: Sequence[WantedRun]) -> list[str]:
-    tags = {NOTE, *(name for run in points for name in run.tags)}
-    # Names and notes tell of the points that were not planned, or did not fit when they ran.
-    tags.discard("status" if "fits" in tags and any(run.tags["status"] == "planned" for run in points) else "fits")
+    """Figures are metrics, since the UI sorts those as numbers."""
+    is_plan = any(run.tags["status"] == "planned" for run in points)
     metrics = {name for run in points for name in run.metrics}
-    rates = sorted(name for name in tags if name.endswith("/s"))
-    rates = (rates or sorted(name for name in metrics if name.endswith("_per_s") and "algorithm" not in name))[:2]
-    names = [each for name in _POINT_COLUMNS for each in (rates if name == _RATES else [name])]
-    return [f"{'tags' if name in tags else 'metrics'}.`{name}`" for name in names if name in tags | metrics]
+    rates = sorted(name for name in metrics if name.endswith("_per_s") and "algorithm" not in name)[:1]
+    is_search = any("layout" in run.tags for run in points)  # whose note needs the room, and starts with the mesh
+    rates = [] if is_search else rates
+    figures = ["fits", "predicted_time_ms", *rates, "memory_GiB"] if is_plan else ["time_ms", *rates, "memory_MiB"]
+    # Names and notes tell of the points that were not planned, or did not fit when they ran.
+    words = ["mesh"] * (not is_search) if is_plan else ["status", "rank"]
+    return [
+        *(f"tags.`{name}`" for name in words if any(name in run.tags for run in points)),
+        *(f"metrics.`{name}`" for name in figures if name in metrics),
+        f"tags.`{NOTE}`",
+        *["metrics.`sent_MiB`"] * ("sent_MiB" in metrics),
+    ]
 
 
 def _of_first_release(fields: dict[str, Any]) -> Outline:

@@ -14,8 +14,8 @@ from pipeline.results.searches import LAYOUTS
 from pipeline.tracking import markdown
 from pipeline.tracking.outline import Outline
 from pipeline.tracking.point_runs import problem_of
-from pipeline.tracking.runs import COLOUR, DESCRIPTION, KIND, LAYOUT, NOTE, ORDER, WantedRun
-from pipeline.tracking.views import route, scaling_views
+from pipeline.tracking.runs import COLOUR, DESCRIPTION, KIND, LAYOUT, NOTE, ORDER, SWEEP_LABEL, WantedRun, sweep_label
+from pipeline.tracking.views import ALL_SWEEPS, route, scaling_views
 from pipeline.wording import counted
 
 _FILES = ("report.html", "results.json", "results.csv", "config.yaml")
@@ -30,12 +30,20 @@ def parent_run(results: Results, outline: Outline, uri: str) -> WantedRun:
     tags = {f"hardware.{name}": _plain(value) for name, value in sweep["hardware"].items() if value not in (None, [])}
     tags |= {"xla_flags": json.dumps(sweep["xla_flags"])} if sweep["xla_flags"] else {}
     tags |= {"mlflow.source.git.commit": sweep["commit"]} if sweep["commit"] else {}
-    tags |= {KIND: "sweep", "status": _tally(results), ORDER: "0", COLOUR: "#999999", LAYOUT: outline.to_json()}
+    tags |= {
+        KIND: "sweep",
+        SWEEP_LABEL: sweep_label(sweep),
+        "status": _tally(results),
+        ORDER: "0",
+        COLOUR: "#999999",
+        LAYOUT: outline.to_json(),
+    }
     pending = any(record["status"] == "pending" for record in results["points"])
+    is_bad = any(record["status"] in ("wrong", "failed") for record in results["points"])
     return WantedRun(
         "sweep",
-        f"Verdict: {sweep['name']}",
-        "SCHEDULED" if pending else "FINISHED",
+        f"Verdict {sweep['created'][11:19]}: {sweep['name']}",
+        "SCHEDULED" if pending else "FAILED" if is_bad else "FINISHED",
         {name: without_passwords(value, uri) for name, value in params.items() if value},
         tags,
     )
@@ -46,6 +54,7 @@ def parent_words(results: Results, outline: Outline, experiment_id: str, run_id:
     # Not the artifact's page, whose frame is narrow and has no use for the report's own links.
     links = {"Report": f"get-artifact?path=report.html&run_uuid={run_id}"} if report else {}
     links |= {view.capitalize(): route(experiment_id, outline.sweep_id, view) for view in outline.columns}
+    links["All sweeps"] = route(experiment_id, outline.sweep_id, ALL_SWEEPS)
     for view, charts in scaling_views(outline).items():
         label = markdown.text(charts.heading).replace("[", "(").replace("]", ")")
         links[f"Scaling of {label}"] = route(experiment_id, outline.sweep_id, view)
@@ -89,7 +98,8 @@ def _public_yaml(text: str) -> str:
 
 def _tally(results: Results) -> str:
     counts = Counter(problem_of(record) or record["status"] for record in results["points"])
-    return ", ".join(f"{count:,} {state.replace('does not fit', 'too big')}" for state, count in counts.most_common())
+    ranked = sorted(counts.most_common(), key=lambda pair: pair[0] not in ("wrong", "failed"))  # a column cuts it short
+    return ", ".join(f"{count:,} {state.replace('does not fit', 'too big')}" for state, count in ranked)
 
 
 def _plain(value: object) -> str:

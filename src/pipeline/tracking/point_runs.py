@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from pipeline.analysis.predictions import is_bound
 from pipeline.analysis.selection import by_workload, contests, min_difference, varying
 from pipeline.analysis.standings import Standing, standings
 from pipeline.report import cells
@@ -20,6 +21,7 @@ from pipeline.tracking.runs import (
     NOTE,
     ORDER,
     PROBLEM,
+    SWEEP_LABEL,
     MetricHistory,
     RunStatus,
     WantedRun,
@@ -28,6 +30,7 @@ from pipeline.tracking.runs import (
     fingerprint,
     measured,
     short_settings,
+    sweep_label,
 )
 from pipeline.wording import short_size
 
@@ -37,12 +40,14 @@ ALARM_COLOUR = "#FF0000"  # no strategy has it
 def point_runs(results: Results, folder: Path) -> Iterator[WantedRun]:
     styles, places = point_styles(results), standings(results["points"], min_difference(results))
     workloads, place = by_workload(results["points"]), 0
+    label = sweep_label(results["sweep"])
     for workload, points in workloads.items():
         varied = varying(map(cells.family_axes, points))
         for record in _in_table_order(points):
             problem, place = problem_of(record), place + 1
             tags = _tags(record, places.get(record["id"])) | {
                 KIND: "point",
+                SWEEP_LABEL: label,
                 # Params are sorted as text, which puts 16 before 2.
                 ORDER: f"{1 if record['status'] in ('wrong', 'failed') else 2}.{place:06}",
                 COLOUR: ALARM_COLOUR if problem else styles[record["id"]].colour,
@@ -50,7 +55,15 @@ def point_runs(results: Results, folder: Path) -> Iterator[WantedRun]:
             status: RunStatus = "FAILED" if problem else "SCHEDULED" if record["status"] == "pending" else "FINISHED"
             name = " ".join([*_name(record, varied), *[workload] * (len(workloads) > 1)])
             metrics, artifacts = _metrics(record), _artifacts(record, folder)
-            yield WantedRun(fingerprint(record["id"]), name, status, _params(record), tags, metrics, artifacts)
+            yield WantedRun(
+                fingerprint(record["id"]),
+                name,
+                status,
+                _params(record) | {SWEEP_LABEL: label},
+                tags,
+                metrics,
+                artifacts,
+            )
 
 
 def problem_of(record: Record) -> str | None:
@@ -93,7 +106,11 @@ def _metrics(record: Record) -> dict[str, MetricHistory]:
         return {prefix + name: value for name, value in found.items() if isinstance(value, int | float)}
 
     time, predicted, work, needed = record["time"], record["predicted"], record["throughput"], needed_bytes(record)
-    values = (
+    # The UI shows bare numbers, which are easier to read in these units and with few digits. Compare plots the first.
+    values = {
+        "time_ms": _rounded(time["median_s"] * 1e3) if time else None,
+        "predicted_time_ms": _rounded(predicted["time_s"] * 1e3) if predicted else None,
+    } | (
         numbers(time, "median_s", "ci_low_s", "ci_high_s", "compile_s", "placement_s")
         | numbers(record["memory"])
         | numbers(record["check"], "max_abs_error", "tolerance", "resolution")
@@ -101,10 +118,10 @@ def _metrics(record: Record) -> dict[str, MetricHistory]:
         | numbers(predicted, prefix="predicted_")
         | {
             "sent_bytes": sent_bytes(record),
-            # The UI shows bare numbers, which are easier to read in these units and with few digits.
-            "time_ms": _rounded(time["median_s"] * 1e3) if time else None,
-            "predicted_time_ms": _rounded(predicted["time_s"] * 1e3) if predicted else None,
             "memory_MiB": None if needed is None else _rounded(needed / 2**20),
+            "memory_GiB": None if needed is None or record["status"] != "planned" else _rounded(needed / 2**30),
+            "fits": fits(record),
+            "sent_MiB": None if (sent := sent_bytes(record)) is None else _rounded(sent / 2**20),
         }
     )
     if work and work["per_s"]:
@@ -138,7 +155,7 @@ def _tags(record: Record, standing: Standing | None) -> dict[str, str]:
         PROBLEM: problem_of(record),
         "line": problem_of(record) and _line(record),
         "reason": reason,
-        NOTE: reason or "; ".join(filter(None, [layout, unintended])),
+        NOTE: reason or "; ".join(filter(None, [layout, "at least that time" * is_bound(record), unintended])),
         "layout": layout,
         "findings": unintended,
         "expected_findings": intended,
@@ -168,4 +185,7 @@ def _line(record: Record) -> str | None:
 def _artifacts(record: Record, folder: Path) -> dict[str, bytes | Path]:
     files = {"program.txt": folder / "programs" / f"{record['id']}.txt"}
     files |= {"trace.json.gz": folder / record["trace"]} if record["trace"] else {}
-    return {"record.json": json.dumps(record).encode(), **{n: path for n, path in files.items() if path.is_file()}}
+    texts = {"record.json": json.dumps(record), "layout.txt": record["layout"] and record["layout"]["code"]}
+    return {name: text.encode(errors="replace") for name, text in texts.items() if text} | {
+        **{n: path for n, path in files.items() if path.is_file()}
+    }

@@ -1,4 +1,4 @@
-"""What stands between a browser and MLflow's server: it shows reports as pages, and keeps the assistant out."""
+"""What stands between a browser and MLflow's server: it shows reports, keeps views, and has no assistant."""
 
 import contextlib
 import http.client
@@ -14,6 +14,25 @@ _DEFAULTS = b"""<script>try {
 localStorage["mlflow.assistant.fab.autoOpenedOnFirstLoad_v1"] = "true";
 localStorage["mlflow.workflowType_v1"] = '"machine_learning"';
 } catch {}</script>"""
+# The UI loads a saved view only from an address with no search in it, and then writes the view's search there. So
+# after Back or a reload the columns would be gone. This hides the search until the view has loaded.
+_KEEP_VIEW = b"""<script>{
+const replace = history.replaceState.bind(history);
+let held = null;
+const hide = () => {
+  const [route, query] = location.hash.split("?"), given = new URLSearchParams(query), kept = new URLSearchParams();
+  held = given.has("viewStateShareKey") && given.has("orderByKey") ? location.href : null;
+  for (const key of ["viewStateShareKey", "workflowType", "compareRunsMode"])
+    if (given.has(key)) kept.set(key, given.get(key));
+  if (held) replace(history.state, "", `${route}?${kept}`);
+};
+history.replaceState = (state, title, url) => {
+  if (held && String(url).includes("orderByKey")) [url, held] = [held, null];
+  replace(state, title, url);
+};
+addEventListener("popstate", hide);
+hide();
+}</script>"""
 # MLflow sends artifacts as downloads, lest a script in one run as its own. A sandbox shuts scripts out too.
 _AS_PAGE = {
     "content-type": "text/html; charset=utf-8",
@@ -74,7 +93,7 @@ class _Handler(BaseHTTPRequestHandler):
         url, start = urlsplit(self.path), b""
         headers = {name.lower(): value for name, value in response.getheaders() if name.lower() not in _OF_ONE_HOP}
         if response.status == HTTPStatus.OK and url.path == "/":
-            start = response.read().replace(b"<head>", b"<head>" + _DEFAULTS, 1)
+            start = response.read().replace(b"<head>", b"<head>" + _DEFAULTS + _KEEP_VIEW, 1)
             headers["content-length"] = str(len(start))
         elif response.status == HTTPStatus.OK and url.path == "/get-artifact":
             headers |= _AS_PAGE if parse_qs(url.query).get("path") == ["report.html"] else {}

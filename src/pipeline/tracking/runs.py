@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Literal
 
 from pipeline.results.axes import PLAIN_AXES, Axes, Role, Value, spelt
-from pipeline.results.records import Record
+from pipeline.results.records import Record, SweepInfo
 from pipeline.wording import printable
 
 KIND = "kind"
 SWEEP = "sweep_id"
+SWEEP_LABEL = "sweep"
 ORDER = "order"
 PROBLEM = "problem"
 NOTE = "note"
@@ -63,6 +64,11 @@ def short_settings(record: Record, roles: Role, varied: Collection[str] | None =
         for name, value in Axes.of(record).flat(roles).items()
         if (value is not None if name in PLAIN_AXES else varied is None or name in varied)
     ]
+
+
+def sweep_label(sweep: SweepInfo) -> str:
+    """It tells two runs of one sweep apart, and sorts them."""
+    return f"{sweep['created'][:19].replace('T', ' ')} {fitted(sweep['name'], 80)}"
 
 
 def fitted(text: str, limit: int) -> str:

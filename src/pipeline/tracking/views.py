@@ -6,18 +6,20 @@ and cannot be saved. So a view of charts is saved without a name, which keeps it
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
 from pipeline.tracking.curves import DEVICES, INTERVALS, Charts
 from pipeline.tracking.outline import Outline
-from pipeline.tracking.runs import KIND, NOTE, ORDER, PROBLEM, fingerprint, of_sweep
+from pipeline.tracking.runs import KIND, NOTE, ORDER, PROBLEM, SWEEP_LABEL, fingerprint, of_sweep
 from pipeline.tracking.store import Store
 
 _VIEWS = "mlflow.sharedViewState."
 _OURS = f"{_VIEWS}shardsweep-"
 # The UI refuses to save a 41st view, and some room should be left for the user's own.
 MOST_VIEWS = 30
+ALL_SWEEPS = "all"
 
 _OTHER_METRICS = "Model metrics"  # the UI's name for the section that it fills with every further metric
 _CONDITIONS = {
@@ -25,7 +27,7 @@ _CONDITIONS = {
     "problems": f"tags.{PROBLEM} LIKE '%'",
 }
 # Pixels. Columns that are not listed get room for their heading.
-_WIDTHS = {"status": 85, "rank": 90, "memory": 85, "sent": 85, "line": 130, PROBLEM: 100, NOTE: 700, "reason": 900}
+_WIDTHS = {"status": 85, "rank": 90, SWEEP_LABEL: 230, PROBLEM: 100, NOTE: 700, "reason": 900}
 _NAME, _CREATED = "tags.`mlflow.runName`", "runDateAndNestInfo"
 
 
@@ -44,6 +46,7 @@ def save_views(store: Store, experiment_id: str, outline: Outline) -> None:
     """Also prunes our oldest views. The user's own are never touched."""
     saved = store.call(store.client.get_experiment, experiment_id).tags
     views = {view: _table(outline, view) for view in outline.columns}
+    views[ALL_SWEEPS] = _all_sweeps(outline)
     views |= {view: _charts(outline, charts) for view, charts in scaling_views(outline).items()}
     wanted = {_tag(outline.sweep_id, view): json.dumps(value) for view, value in views.items()}
     for name, value in wanted.items():
@@ -96,14 +99,23 @@ def _tag(sweep_id: str, view: str) -> str:
 def _table(outline: Outline, view: str) -> dict[str, Any]:
     created, columns = datetime.fromtimestamp(outline.created_ms / 1000, UTC), outline.columns[view]
     headings = {column: column.partition(".")[2].strip("`") for column in columns}
-    widths = {column: _WIDTHS.get(heading, 25 + 8 * len(heading)) for column, heading in headings.items()}
+    letters = {column: max(len(heading), outline.longest_cells.get(heading, 0)) for column, heading in headings.items()}
+    widths = {column: _WIDTHS.get(headings[column], 28 + round(7.3 * count)) for column, count in letters.items()}
     # The date is the same in every row, so only the icon before it gets room.
-    widths = {_NAME: 60 + 7 * outline.longest_name, _CREATED: 36} | widths
+    widths = {_NAME: 66 + round(7 * outline.longest_name), _CREATED: 36} | widths
     state = _runs(outline, _CONDITIONS[view])
     state |= {"selectedColumns": columns, "columnOrder": list(widths), "columnWidths": widths}
     name = f"{view.capitalize()} of {outline.name}, {created:%Y-%m-%d %H:%M} UTC"
     # Servers from before views had names read the same keys at the top.
     return state | {"name": name, "createdAt": outline.created_ms, "state": json.dumps(state)}
+
+
+def _all_sweeps(outline: Outline) -> dict[str, Any]:
+    """The same point of each sweep side by side, to tick and compare. It has no name, and so is in no menu."""
+    columns = [f"tags.`{SWEEP_LABEL}`", *outline.columns["points"]]
+    state = _table(replace(outline, columns={"points": columns}), "points")
+    order = {"searchFilter": f"tags.{KIND} = 'point'", "orderByKey": "tags.`point_id`", "orderByAsc": True}
+    return {key: value for key, value in state.items() if key not in ("name", "state")} | order
 
 
 def _charts(outline: Outline, charts: Charts) -> dict[str, Any]:

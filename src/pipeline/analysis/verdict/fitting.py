@@ -16,7 +16,8 @@ def fitting_sentences(planned: Sequence[Record]) -> list[str]:
     grid = GridPhrases(planned)
     limited = [point for point in planned if fits(point) is not None]
     unlimited = [point for point in planned if fits(point) is None and needed_bytes(point) is not None]
-    sentences = _fit_sentences(limited, grid)
+    # A search keeps no further layout unless it fits.
+    sentences = _fit_sentences([p for p in limited if not p["layout"] or p["strategy"] == "found_1"], grid)
     if unlimited:
         sentences.append(_needs(unlimited, grid))
     if unknown := sorted({contender(point) for point in planned if needed_bytes(point) is None}):

@@ -57,7 +57,7 @@ RULES = {
     "state_replicated": FindingRule(state_replicated.detect, state_replicated.propose, 1, state_replicated.collectives),
     "parameters_replicated": FindingRule(parameters_replicated.detect, parameters_replicated.propose, 1),
     "gathers_saved": FindingRule(gathers_saved.detect, gathers_saved.propose, 3, gathers_saved.collectives),
-    "full_gather": FindingRule(full_gather.detect, full_gather.propose, 3, full_gather.collectives),
+    "full_gather": FindingRule(full_gather.detect, full_gather.propose, 3, full_gather.with_their_like),
     "halo_exceeded": FindingRule(halo_exceeded.detect, collectives=halo_exceeded.collectives),
     "needless_reshard": FindingRule(needless_reshard.detect, needless_reshard.propose, 3, needless_reshard.collectives),
     "needless_sum": FindingRule(needless_sum.detect, needless_sum.propose, 3, needless_sum.collectives),

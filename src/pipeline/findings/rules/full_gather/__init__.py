@@ -81,6 +81,10 @@ def collectives(record: Record) -> list[Collective]:
     return [each for each in traffic.unexplained(record) if id(each) not in others and _rebuilds(each, record)]
 
 
+def with_their_like(record: Record) -> list[Collective]:
+    return [*collectives(record), *traffic.with_excess(record, "batch")]
+
+
 def _rebuilds(collective: Collective, record: Record) -> bool:
     use, part = collective["use"] or "", collective["part_of_input"] or 0.0
     if use in ("rebuilding", "unknown"):  # a migrated record knows no more
@@ -103,7 +107,8 @@ def detect(record: Record) -> Iterator[Diagnosis]:
         times = f", {traffic.how_often(largest)}" if largest["in_loop"] and largest["executions"] != 1 else ""
         gather = traffic.largest_in_words(gathers, record)
         what = f"{subject(record, source)}: {gather}{times}: {_cumsum(source, record) or why}."
-        otherwise, cost = otherwise.format(out_specs_setting(record)), costs.of_traffic(gathers, record)
+        alike = traffic.with_excess(record, "batch") if largest["use"] == "batch" else []  # it stands for them all
+        otherwise, cost = otherwise.format(out_specs_setting(record)), costs.of_traffic([*gathers, *alike], record)
         yield advised("full_gather", source, what, _LEADS, otherwise, record, cost)
 
 
