@@ -1,6 +1,10 @@
 """The manual's code runs, and its links lead somewhere."""
 
+import os
 import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -10,6 +14,8 @@ import pytest
 import pipeline
 from support.command import sweep, write
 from support.in_process import opened
+from support.needs import require_gpu_compiler
+from support.slurm import ON_SLURM, running_cluster
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -30,7 +36,30 @@ def test_the_readmes_test_fails_on_a_gather_with_the_remedy_shown():
     names["step"] = lambda state, batch: jnp.cumsum(batch, axis=0) * state
     with pytest.raises(AssertionError) as failure:
         names["test_step"](state, batch)
-    assert re.search(r"`ops\.cumsum.*?`", (ROOT / "README.md").read_text())[0] in str(failure.value)
+    assert re.search(r"ops\.cumsum.*\)\)", (ROOT / "README.md").read_text())[0] in str(failure.value)
+
+
+def test_the_tutorials_commands_print_what_it_shows(tmp_path):
+    require_gpu_compiler()
+    script, outputs = Path(shutil.copy(ROOT / "docs/train.py", tmp_path)), []
+    blocks = re.findall(r"```(console|diff)\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.S)
+    with running_cluster() as cluster:
+        env = os.environ | cluster.env | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+        for kind, block in blocks:
+            first, *shown = block.replace("\\\n", "").splitlines()
+            if kind == "diff":
+                assert f"{first}\n   {shown[0]}\n" in outputs[-1]
+                script.write_text(script.read_text().replace(first[2:], shown[0][2:]))
+                continue
+            command = first[2:].replace("cluster=slurm", " ".join(ON_SLURM)).replace(" -- ", " tracking.uri=none -- ")
+            ran = subprocess.run(
+                command, shell=True, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=600
+            )
+            outputs.append(ran.stdout)
+            assert [line for line in shown if line.removesuffix("...") not in ran.stdout] == [], ran
+    assert (len(outputs), ran.returncode) == (4, 0)
+    told = re.findall(r"^(?:wrong_result|help|38 \||   [-+]).*", (ROOT / "README.md").read_text(), re.M)[:5]
+    assert [line for line in told if line not in outputs[0]] == []
 
 
 def test_the_example_workload_is_right(tmp_path):

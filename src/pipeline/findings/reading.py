@@ -158,7 +158,7 @@ class Reading:
 
     @property
     def is_for_gpus(self) -> bool:
-        return self.executable.mesh.devices.flat[0].platform != "cpu"
+        return bool(self.executable.mesh.devices.flat[0].platform != "cpu")
 
     @property
     def has_sharded_constants(self) -> bool:
@@ -241,7 +241,7 @@ class Reading:
         elements = gathered.elements * self.purposes.ways(purpose.value.varies)
         are_updated = (
             math.prod(shape_of(eqn.invars[0])) == elements
-            and is_float(gathered) == jnp.issubdtype(eqn.invars[0].aval.dtype, jnp.inexact)
+            and is_float(gathered) == jnp.issubdtype(getattr(eqn.invars[0].aval, "dtype", bool), jnp.inexact)
             for eqn in scatters
         )
         is_of_others = any(math.prod(shape_of(eqn.invars[1])) > 1 for eqn in scatters) and not any(are_updated)

@@ -48,7 +48,8 @@ def of_sum(total: HloValue, flow: Flow, *, on_gpu: bool) -> Excess | None:
 
 def of_moves(moves: Iterable[HloValue], flow: Flow) -> dict[HloValue, Excess]:
     """Of the compiler's all-to-alls: those into a sharding that no operation needs."""
-    found, moves = {}, set(moves)
+    found: dict[HloValue, Excess] = {}
+    moves = set(moves)
     for move in moves:
         later = _through(move, _ONE_BY_ONE | {"concatenate", "slice", "pad"})
         takers = {user for value in later for user in value.users if user not in later}

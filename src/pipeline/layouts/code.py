@@ -66,9 +66,8 @@ def code_of(
         lines.append(f"# Remove the program's own sharding constraints, at {first_few(removed, 12)}.")
     for edit in edits:
         lines.append(f"# {edit['source']}")
-        lines += [
-            f"#   {sign} {line}" for sign, key in (("-", "old"), ("+", "new")) for line in str(edit[key]).split("\n")
-        ]  # type: ignore[literal-required]
+        lines += [f"#   - {line}" for line in (edit["old"] or "").split("\n")]
+        lines += [f"#   + {line}" for line in edit["new"].split("\n")]
     return "\n".join(lines)
 
 

@@ -65,7 +65,7 @@ class Found:
             store=dict(layout.store),
             notes=notes if rank == 1 else [],
             file=file,
-            code=self.answer and self.answer.code,
+            code=self.answer.code if self.answer else None,
             constraints=self.answer.edits if self.answer else [],
         )
         return record
@@ -163,8 +163,8 @@ class Search:
         self._tell(f"Estimated {counted(len(candidates), 'layout')} of {classes} of dimensions.")
         shortlist = Shortlist(candidates, anatomy, self._estimator, self._limit)
         waiting = [each for each in usual if each.estimate.memory_bytes <= _HOPELESS * (self._limit or math.inf)]
-        for candidate in (each for each in waiting if not each.inputs_only):
-            shortlist.mark(candidate)
+        for constrained in (each for each in waiting if not each.inputs_only):
+            shortlist.mark(constrained)
         waiting = [each for each in waiting if self._described(each)[1] not in self._avoid]
         # Without rates, a compile tells little of the time.
         allowed = max(self._keep + self._spare * self._predicts, len(waiting) + 1)

@@ -1,4 +1,8 @@
-"""The verdict on a workload that computes in 16 bits or fewer. docs/checking.md gives the reasons."""
+"""The verdict on a workload that computes in 16 bits or fewer. docs/checking.md gives the reasons.
+
+As written, an element may differ by 4 times the noise, or by the root of epsilon times its size plus its leaf's root
+mean square. Integers that the noise moves may differ, and at most as many others. `added_rounding` judges whole leaves.
+"""
 
 from collections.abc import Hashable
 from dataclasses import replace

@@ -1,4 +1,10 @@
-"""How far a block of a result is from the reference, and how far it may be. docs/checking.md gives the reasons."""
+"""How far a block of a result is from the reference, and how far it may be. docs/checking.md gives the reasons.
+
+The noise comes from up to 16 runs of the reference, the last four with every sum taken in parts. An element is allowed
+4 times the furthest that any of its leaf moved, but at most 1,000 times its own movement, so that a huge neighbour
+excuses nothing. Equal values move alike, and whole numbers that are compared or rounded stay, so that ties, masks and
+ids keep their meaning.
+"""
 
 import math
 from collections.abc import Iterable, Sequence

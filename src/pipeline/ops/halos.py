@@ -53,12 +53,12 @@ def stencil(
     - `x` may be a pytree of arrays that are sharded alike. `width`, `mode` and `sharding` are as in `halo`.
     - `others`, such as coefficients, broadcast against `x` and get no halo. `fn` gets this shard's part of each.
     """
-    leaves, structure = jax.tree.flatten(x)
+    leaves = jax.tree.leaves(x)
     if not leaves:
         raise ValueError("ops.stencil needs an array to pad, and x holds none.")
     first, tiling = with_tiling(leaves[0], sharding, "stencil")
-    fields, others = list(map(as_array, leaves)), jax.tree.map(_number_or_array, others)
-    for leaf in fields:
+    others = jax.tree.map(_number_or_array, others)
+    for leaf in map(as_array, leaves):
         if leaf.ndim != first.ndim or not _spans_shards(leaf.shape, first.shape, tiling):
             raise ValueError(f"the arrays of x must be sharded alike, but have shapes {first.shape} and {leaf.shape}.")
     for shape in map(np.shape, jax.tree.leaves(others)):
@@ -69,7 +69,7 @@ def stencil(
     padding = _Padding.of(first.shape, width, mode, constant_values)
     # A traced function may close over tracers, which no cache may keep.
     run = (_applier if is_eager() else _applier.__wrapped__)(fn, tiling, padding)
-    return run(structure.unflatten([placed(leaf, tiling.sharding) for leaf in fields]), others)
+    return run(jax.tree.map(lambda leaf: placed(as_array(leaf), tiling.sharding), x), others)
 
 
 @dataclass(frozen=True)

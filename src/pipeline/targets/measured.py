@@ -1,4 +1,8 @@
-"""`target.measured`: the times of a site's collectives, from the folder of a sweep that measured them."""
+"""`target.measured`: the times of a site's collectives, from the folder of a sweep that measured them.
+
+What a tiny message takes beyond the model within a node counts as the host's dispatch, and is taken off every time.
+Links that were not measured keep their bandwidth.
+"""
 
 import json
 import math

@@ -143,7 +143,7 @@ def _donated(subject: Subject, sizes: dict[str, int], own: Mesh | None) -> tuple
 
 def _run(searching: Search, own: Result | None) -> None:
     try:
-        searching.run(lambda: own and own.record)
+        searching.run(lambda: own.record if own else None)
     except KeyboardInterrupt:
         if not searching.best:
             raise
