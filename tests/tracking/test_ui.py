@@ -107,7 +107,11 @@ def test_a_laptop_shows_the_answer_and_the_links_lead_to_problems_charts_and_the
         assert shows("x=64", "700", "1286", "A device needs")
         assert names.all_inner_texts()[1:] == ["jit 64d 1Ki", "TOO BIG jit 8d 1Ki"]
         page.locator(".ag-header-cell").get_by_text("memory_GiB").click()
-        expect(names.first).to_have_text("TOO BIG jit 8d 1Ki")
+        for _ in range(2):  # the user's order outlasts a reload
+            expect(page.locator(".ag-row[row-index='0'] a[href*='/runs/']")).to_have_text(
+                "TOO BIG jit 8d 1Ki", timeout=30000
+            )
+            page.reload()
         page.get_by_role("button", name="Points of example").click()
         page.get_by_text("Problems of example").first.wait_for()
         assert page.get_by_text("Scaling of").count() == 0  # from the menu it would open without its charts

@@ -138,6 +138,7 @@ def _tags(record: Record, standing: Standing | None) -> dict[str, str]:
     unintended, intended = cells.finding_codes(record), cells.finding_codes(record, expected=True)
     reason = record["reason"] or shortfall(record)
     layout = record["layout"] and record["layout"]["sentence"]
+    short = layout and layout.removeprefix("mesh ").replace(" sharded on ", " on ").replace('"', "")  # for a column
     tags = {
         "point_id": record["id"],
         "status": record["status"],
@@ -155,7 +156,7 @@ def _tags(record: Record, standing: Standing | None) -> dict[str, str]:
         PROBLEM: problem_of(record),
         "line": problem_of(record) and _line(record),
         "reason": reason,
-        NOTE: reason or "; ".join(filter(None, [layout, "at least that time" * is_bound(record), unintended])),
+        NOTE: reason or "; ".join(filter(None, [short, "at least that time" * is_bound(record), unintended])),
         "layout": layout,
         "findings": unintended,
         "expected_findings": intended,

@@ -27,10 +27,12 @@ const hide = () => {
   if (held) replace(history.state, "", `${route}?${kept}`);
 };
 history.replaceState = (state, title, url) => {
-  if (held && String(url).includes("orderByKey")) [url, held] = [held, null];
-  replace(state, title, url);
+  if (!held || !String(url).includes("orderByKey")) return replace(state, title, url);
+  replace(state, title, held);
+  held = null;
+  setTimeout(() => dispatchEvent(new PopStateEvent("popstate", {state})));  // or the UI keeps the view's own order
 };
-addEventListener("popstate", hide);
+addEventListener("popstate", event => event.isTrusted && hide());
 hide();
 }</script>"""
 # MLflow sends artifacts as downloads, lest a script in one run as its own. A sandbox shuts scripts out too.
