@@ -117,7 +117,8 @@ def test_a_laptop_shows_the_answer_and_the_links_lead_to_problems_charts_and_the
         assert page.get_by_text("Scaling of").count() == 0  # from the menu it would open without its charts
 
         page.goto(links["All sweeps"])
-        assert shows("2025-01-01 00:00:00 example")
+        assert shows("2026-01-01 12:00:00 example")
+        assert page.get_by_text("2025-01-01 00:00:00 example").count() == 2
 
         answer = page.goto(links["Report"])
         page.get_by_role("link", name="Provenance").click()

@@ -44,14 +44,14 @@ class Answers:
         *,
         prunes: bool,
     ) -> Answer:
-        """`in_lanes` runs up to two plans at once."""
+        """`in_lanes` runs up to two plans at once. Only a program that compiles quickly `prunes` its constraints."""
 
         def planned(*forms: _Constraints) -> list[Record]:
             return [each.record for each in in_lanes([functools.partial(self._plan, layout, record, f) for f in forms])]
 
         needed, pasted = self._constraints(layout, record), record
         if layout.as_written is None:
-            pasted, *bare = planned(needed, *([{}] if needed else []))
+            pasted, *bare = planned(needed, *([{}] if needed and prunes else []))
             if bare and _is_as_good(bare[0], pasted):
                 needed, pasted = {}, bare[0]
             fullest = pasted

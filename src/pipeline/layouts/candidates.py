@@ -184,7 +184,9 @@ def _with(axes: LayoutAxes, position: int, choices: Choices, stores: Storage | N
 def _merged(axes: LayoutAxes, splits: Splits) -> LayoutAxes | None:
     """With two neighbours that do the same made one, if there are such."""
     for position in range(len(axes) - 1):
-        if np.array_equal(splits.columns[position], splits.columns[position + 1]):
+        one, other = axes[position : position + 2]
+        is_alike = (one.choices, one.stores) == (other.choices, other.stores) and one.choices
+        if is_alike or np.array_equal(splits.columns[position], splits.columns[position + 1]):
             both = axes[position]._replace(length=axes[position].length * axes[position + 1].length)
             fewer = (*axes[:position], both, *axes[position + 2 :])
             return tuple(axis._replace(name=name) for axis, name in zip(fewer, _NAMES, strict=False))

@@ -37,7 +37,7 @@ def with_names(axes: LayoutAxes, anatomy: Anatomy, own: Sequence[str]) -> Layout
 
 
 def _role(axis: Axis, anatomy: Anatomy) -> str:
-    if axis.choices and all(choice.split in anatomy.parameter_classes for choice in axis.choices[:1]):
+    if axis.choices and axis.choices[0].split in anatomy.parameter_classes:
         return "tensor"
     return "fsdp" if axis.stores == "weights" else "data"
 

@@ -28,7 +28,7 @@ from pipeline.wording import counted, format_bytes, format_seconds
 
 AT_ONCE = 2  # compiles in a round. It is the same on every machine, since each round's results choose the next.
 _FEWEST_SPARE, _MOST_SPARE = 1, 7  # compiles beyond those that are kept: more for a program that compiles quickly
-_OPERATIONS_TO_SPARE = 3000
+_OPERATIONS_TO_SPARE = 1800
 _MORE_IF_NONE_FITS = 3
 _OWN_IS_FASTER = 0.995
 _ESTIMATING_SHARE = 0.3  # of a budget
@@ -211,7 +211,7 @@ class Search:
                 planned[0].layout,
                 planned[0].record,
                 functools.partial(self._in_lanes, pool),
-                prunes=self._spare == _MOST_SPARE,
+                prunes=self._spare > _FEWEST_SPARE,
             )
             self._tried[positions[0]] = replace(planned[0], answer=answer)
 

@@ -93,8 +93,9 @@ class Sites:
         def take(position: int, ranks: Integers, turn: int) -> None:
             wanted = ways * axes[position].length
             fits = self.lengths % wanted == 0
-            ragged = ~self._even & (self.lengths > _FEWEST_UNEVEN * wanted)
-            fits |= ragged & (self._firm[self.numbers] % wanted[..., None] == 0).any(axis=-1)
+            ragged = ~fits & ~self._even & (ranks < _NEVER) & (self.lengths > _FEWEST_UNEVEN * wanted)
+            if ragged.any():
+                fits[ragged] = (self._firm[self.numbers[ragged]] % wanted[ragged][:, None] == 0).any(axis=-1)
             ranks = np.where(fits & ~self._whole, ranks, _NEVER)
             sites = np.flatnonzero((ranks.min(axis=1) < _NEVER) & (columns[position] < 0))
             columns[position, sites] = ranks[sites].argmin(axis=1)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from pipeline.findings import costs
 from pipeline.findings.diagnosis import Diagnosis, advised, subject, waste_of
 from pipeline.hlo.shapes import arrays_in
+from pipeline.results.origins import lines_of
 from pipeline.results.records import Record, Waste
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ def measure(reading: "Reading") -> Iterator[Waste]:
     for lines, keys, depth in _attentions(graph):
         for each in reading.temporaries:
             last = [length for array in arrays_in(each.shape) for length in (array.dimensions or [])[-2:]]
-            if keys in last and len(last) == 2 and min(last) > depth and lines.intersection(each.origin["stack"]):
+            if keys in last and len(last) == 2 and min(last) > depth and lines.intersection(lines_of(each.origin)):
                 scores[id(each)] = each
     if (amount := sum(each.bytes for each in scores.values())) >= _LEAST_BYTES:
         largest = max(scores.values(), key=lambda each: each.bytes)
@@ -62,7 +63,11 @@ def _attentions(graph: "Graph") -> Iterator[tuple[set[str | None], int, int]]:
         first = next((maker for maker in between if maker.name == "dot_general"), None)
         second = next((products[each] for each in after if each in products), None)
         if first and second:
-            yield {node.origin.source for node in (*between, second)}, _summed(second), _summed(first)
+            yield (
+                {node.origin.source for node in (*between, second) if not node.bodies},
+                _summed(second),
+                _summed(first),
+            )
 
 
 def _summed(matmul: "Node") -> int:
