@@ -130,6 +130,11 @@ PAIRS = {
         (lambda u: laplacian(jnp.pad(u, 1, "wrap")), (X,)),
         (lambda u: jnp.roll(u, 1, 0) + jnp.roll(u, -3, 0) - 2 * u, (X,)),
     ),
+    "gradient_with_its_edges": (
+        ("halo_exceeded", "jnp.gradient", [f32(1024, 256)]),
+        (lambda u: jnp.gradient(u, axis=0), (X,)),
+        (lambda u: (jnp.diff(u, axis=0) ** 2).sum(), (X,)),
+    ),
     "gate_and_up_in_one_matrix": (
         ("needless_reshard", "jnp.split", [f32(256, 64), f32(64, 512)]),
         (fused, (P(), P(None, "x"))),
@@ -253,6 +258,13 @@ def test_a_fix_is_compiled_and_lowers_the_cost(name):
         assert fix["sent_bytes"] == 0
     else:
         assert fix["per_device_bytes"] < record["memory"]["per_device_bytes"]
+
+
+def test_an_update_of_the_interior_is_not_sent_to_an_op_that_would_gather_its_values():
+    record = planned(lambda u: u.at[1:-1].add(u[2:] - u[:-2]), [f32(1024, 256)], (X,))
+    assert [(f["code"], f["remedy"], "ops.stencil" in f["advice"]) for f in record["findings"][:1]] == [
+        ("full_gather", None, True)
+    ]
 
 
 def test_a_donated_input_that_no_output_is_left_for_costs_nothing():

@@ -27,7 +27,7 @@ def add_floors(reading: "Reading") -> None:
     found = excess.of_moves(exchanges, flow)
     if found and reading.equations.named(*CONSTRAINTS):  # which may well ask for an input's move
         found = {value: each for value, each in found.items() if each.cause != "inputs_differ"}
-    found = dict(_of_shifts(reading, [(collective, purpose.value) for collective, purpose in moves])) | found
+    found |= _of_shifts(reading, [(collective, purpose.value) for collective, purpose in moves])
     for collective, purpose in pairs:
         values = flow.of_collective[purpose.value.instruction]
         own = {

@@ -238,6 +238,8 @@ class Reading:
         if any(equation.source in lines for equation in self.equations.named("pallas_call")):
             return "kernel"
         scatters = [each.eqn for each in self.equations.named("scatter", "scatter-add") if each.source in lines]
+        if any(2 * math.prod(shape_of(eqn.invars[2])) > math.prod(shape_of(eqn.invars[0])) for eqn in scatters):
+            return "interior" if purpose.use in ("update", "scattered") else purpose.use
         elements = gathered.elements * self.purposes.ways(purpose.value.varies)
         are_updated = (
             math.prod(shape_of(eqn.invars[0])) == elements

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from pipeline.hlo.flow import ELEMENTWISE, MOVING, Flow, HloValue, is_backward, primitive, reached
 
 _ONE_BY_ONE = MOVING | ELEMENTWISE
-_SCALING = MOVING | {"multiply", "divide", "negate"}
+_SCALING = MOVING | {"multiply", "divide", "negate", "select"}
 _MOST_KEPT = 0.5
 
 

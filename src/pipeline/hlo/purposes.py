@@ -139,6 +139,10 @@ class Purposes:
         if needed:
             taking = max(needed, key=lambda taking: taking.use == "matmul")
             backward = is_backward(taking.taker.instruction) or is_backward(gather.instruction)
+            backward &= any(
+                self.mask(each.mesh_axes) & gather.across
+                for each in self.roles.among(self.roles.multiplied & ~self.roles.data)
+            )
             # In the forward pass, the other operand stays if it is weights in its turn.
             stays = backward or (
                 taking.partner and self._are_weights(taking.partner, gather) and not _meets_all(taking, self.roles)
@@ -175,7 +179,8 @@ class Purposes:
         roles, name, terms = self.roles, primitive(total.instruction), _terms(total)
         products = [term for term in terms if term.is_matmul]
         weights = [roles.weights_of(m) for m in products if len({operand.views for operand in m.operands}) > 1]
-        if any(each and (roles.trains or not roles.is_multiplied_twice(each)) for each in weights):
+        sharded = [each for each in weights if each and each.varies & total.across]
+        if any((roles.trains or not roles.is_multiplied_twice(each)) for each in sharded):
             return Purpose(total, "tensor_parallel")
         if any(roles.is_lookup(v) and not is_backward(v.instruction) for v in (total, *terms)):
             return Purpose(total, "embedding")

@@ -96,15 +96,12 @@ class Pasting:
 
     def _spec(self, specs: Specs, span: SourceSpan) -> jax.P | None:
         forward = [each for each in self._evaluations[span] if not each.nodes[0].origin.in_backward_pass]
-        values = [each.value for each in forward if each.value]
-        if not values or span.expression is None:
+        known = self._anatomy.graph.results  # without those of a loop's condition
+        made = ((self._makers[each.value], each.value) for each in forward if each.value)
+        flat = [known[maker.address][maker.results.index(value)] for maker, value in made if maker.address in known]
+        if not flat or span.expression is None:
             return None
-        flat = (
-            self._anatomy.graph.results[maker.address][maker.results.index(v)]
-            for v in values
-            for maker in [self._makers[v]]
-        )
-        first, *others = specs.of_values(list(flat), loosely=True)
+        first, *others = specs.of_values(flat, loosely=True)
         return first if all(other == first for other in others) else None
 
     def _read(self, graph: Graph) -> None:

@@ -39,6 +39,9 @@ class _View(NamedTuple):
 def shifts_of(graph: Graph, inputs: Sequence[ShardedAxes], mesh_shape: Mapping[str, int]) -> Shifts:
     reader = _ShiftReader(mesh_shape)
     reader.layouts.update(zip(graph.inputs, inputs, strict=True))
+    reader.lengths = {
+        n for each in graph.inputs for n, axes in zip(each.shape, reader.layouts[each], strict=True) if axes
+    }
     reader.read(graph, 1)
     reader.resized(graph.outputs)
     reader.found.halo_bytes = sum(reader.halos.values())
@@ -49,9 +52,10 @@ class _ShiftReader:
     def __init__(self, mesh_shape: Mapping[str, int]) -> None:
         self._mesh_shape, self.found = mesh_shape, Shifts()
         self.layouts: dict[Variable, ShardedAxes] = {}
+        self.lengths: set[int] = set()  # of the inputs' sharded dimensions
         self.halos: dict[tuple[Variable, int, int], int] = {}  # bytes, by array, dimension and side
         self._views: dict[Variable, list[_View]] = {}
-        self._resizers: dict[Variable, str | None] = {}  # the line that gave a view another length than its array's
+        self._resizers: dict[Variable, str | None] = {}  # the line that gave an array a length that no input has
         self._products: set[Variable] = set()  # results of matmuls, and what is computed from them one by one
 
     def read(self, graph: Graph, runs: int) -> None:
@@ -131,7 +135,7 @@ class _ShiftReader:
             if any(source.shape[d] <= _EDGE * result.shape[d] for d in sharded):  # the far edge, for a periodic one
                 views = []
             moved = [_View(of, tuple(map(sum, zip(before, offsets, strict=True)))) for of, before in views]
-            if any(of.shape[d] != result.shape[d] for of, _ in moved for d in sharded):
+            if any(result.shape[d] not in self.lengths for d in sharded):
                 self._resizers[result] = node.origin.source
             self._views[result] = list(dict.fromkeys([*self._views.get(result, ()), *moved]))
 

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 _CAUSES = {
     "cut": (
         "a matmul's result is split along its sharded dimension, so each part must be sharded anew",
-        "Give the parts a dimension of their own in the weights, as in (inputs, 3, outputs), and shard another; "
-        "or use one matrix for each part.",
+        "Give the parts a dimension of their own, as in weights of shape (inputs, 3, outputs), and shard another; "
+        "or compute each part by itself.",
     ),
     "round_trip": (
         "it is resharded and then resharded again, with only elementwise work in between",

@@ -42,6 +42,11 @@ _USES = {
         "a scatter's indices or updates, since XLA cannot tell that each device writes only into its own shard",
         "Use pipeline.ops.update_slice, which takes a start for each row, or write it per shard with jax.shard_map.",
     ),
+    "interior": (
+        "update of most of a sharded array, with values that are sharded too",
+        "Compute new values for the whole array, as pipeline.ops.stencil does, and keep the old ones at its boundary "
+        "with jnp.where.",
+    ),
     "kernel": (
         "XLA cannot partition a custom kernel, so every device runs all of it",
         "Call the function that launches it under jax.shard_map, with check_vma=False, along a dimension whose "
@@ -131,7 +136,7 @@ def _fixes(bench: "Workbench", purpose: "Purpose", use: str | None, source: str 
     if use in ("accumulated", "vote"):
         yield from collective_in_loop.in_shard_map(bench)
         return
-    if use in ("kernel", "scattered"):  # another sharding would only move the gather
+    if use in ("kernel", "scattered", "interior"):  # another sharding would only move the gather
         return
     yield from rewrites.for_gather(bench.reading, purpose, source)
     yield from constraints.for_gather(bench.reading, purpose, use)
