@@ -20,7 +20,7 @@ from support.generated.text import unmarked
 
 KINDS = ("data", "tensor", "sequence", "expert", "pipeline", "stencil")
 _ROUNDING = 1e-9  # in float64, as a part of a leaf's largest value
-_REFUSALS = (TypeError, ValueError, NameError, NotImplementedError)  # of a program that JAX cannot trace
+_REFUSALS = (TypeError, ValueError, NameError, IndexError, NotImplementedError)  # of a program that JAX refuses
 
 
 @dataclass(frozen=True)
