@@ -112,6 +112,9 @@ def test_its_command_gives_the_same_results_today(name, tmp_path):
     now, before = measured(tmp_path / name), measured(stored)
     assert [(p["id"], p["status"]) for p in now] == [(p["id"], p["status"]) for p in before]
     if sweep["versions"]["jax"] == jax.__version__:  # the rest is XLA's choice
+        for old, new in zip(before, now, strict=True):  # a search may find better layouts
+            assert not old["layout"] or new["predicted"]["time_s"] <= 1.001 * old["predicted"]["time_s"]
+        now, before = ([point for point in points if not point["layout"]] for points in (now, before))
         assert list(map(outcome, without_additions(now, before))) == list(map(outcome, before))
 
 

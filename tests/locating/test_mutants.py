@@ -5,7 +5,7 @@ import pytest
 from support import mutants
 
 
-@pytest.mark.parametrize("seed", [60, 49, 32, 87, 64, 5], ids=mutants.KINDS)
+@pytest.mark.parametrize("seed", [60, 49, 32, 87, 64, 5, 1056], ids=[*mutants.KINDS, "pmax_under_grad"])
 def test_a_right_program_is_never_wrong_and_its_mutant_is_wrong_at_the_mutated_line(seed, tmp_path):
     sample = mutants.sample(seed)
     assert sample.changes_function

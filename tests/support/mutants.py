@@ -20,6 +20,7 @@ from support.generated.text import unmarked
 
 KINDS = ("data", "tensor", "sequence", "expert", "pipeline", "stencil")
 _ROUNDING = 1e-9  # in float64, as a part of a leaf's largest value
+_SCALES = ((1, 1), (0.3, 0.3), (3, 3), (30, 30), (1, 1000))  # of the state, and of the batch: a clip must trigger
 _REFUSALS = (TypeError, ValueError, NameError, IndexError, NotImplementedError)  # of a program that JAX refuses
 
 
@@ -77,12 +78,16 @@ def in_float64(text, name="fn", *, one_device=False):
         sizes = [*workload["MESH"].values()]
         mesh = jax.sharding.Mesh(np.reshape(jax.devices()[: math.prod(sizes)], sizes), tuple(workload["MESH"]))
         run, leaves = jax.jit(workload[name], compiler_options={"xla_backend_optimization_level": 0}), []
-        for seed, scale in enumerate((1.0, 0.3, 3.0, 30.0)):
-            inputs = workload["make_inputs"](None, seed, fresh=False)
-            inputs = jax.tree.map(lambda x, scale=scale: x * scale if x.dtype.kind == "f" else x, inputs)
+        for seed, scales in enumerate(_SCALES):
+            *state, last = workload["make_inputs"](None, seed, fresh=False)
+            inputs = [*_scaled(state, scales[0]), _scaled(last, scales[1])]
             with jax.set_mesh(mesh):
                 leaves += map(np.asarray, jax.tree.leaves(run(*inputs)))
     return leaves
+
+
+def _scaled(tree, scale):
+    return jax.tree.map(lambda x: x * scale if x.dtype.kind == "f" else x, tree)
 
 
 def agree(ours, theirs):

@@ -101,7 +101,17 @@ def reduce_value(
     found = expression(own[0] if consumer.name == "leave" or at_every_call else own[-1])
     if found and _is_unpacked(found):
         found = expression(own[0])
-    return found.becomes(reduced(found.text(), owed)) if found and not _is_unpacked(found) else []
+    if found is None or _is_unpacked(found):
+        return []
+    if producer.place.differentiated and {"pmax", "pmin"} & set(dict(owed)):  # JAX cannot differentiate these
+        return found.becomes(reduced(f"jax.lax.stop_gradient({found.text()})", owed)) if _is_stopped(found) else []
+    return found.becomes(reduced(found.text(), owed))
+
+
+def _is_stopped(found: Expression) -> bool:
+    """Whether it stands inside a call of `stop_gradient`."""
+    calls = (node for node in ast.walk(syntax(found.span.file)) if isinstance(node, ast.Call))
+    return any(found.node in ast.walk(call) for call in calls if ast.unparse(call.func).endswith("stop_gradient"))
 
 
 def _reduce_square(found: Expression, owed: Sequence[tuple[str, str]]) -> list[Replacement]:

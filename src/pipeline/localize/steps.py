@@ -32,6 +32,7 @@ class Place:
     backward: bool = False
     mesh: SimulatedMesh = field(default_factory=lambda: SimulatedMesh({}))
     manual: tuple[str, ...] = ()  # the mesh axes along which each device has a value of its own
+    differentiated: bool = False
 
     @property
     def source(self) -> str | None:
@@ -127,7 +128,12 @@ class _StepReader:
         slots = {variable: self._constant(variable, value) for variable, value in graph.constants.items()}
         slots.update(zip(graph.inputs, inputs, strict=True))
         for node in graph.nodes:
-            place = replace(outer, stack=node.origin.stack, backward=node.origin.is_transposed)
+            place = replace(
+                outer,
+                stack=node.origin.stack,
+                backward=node.origin.is_transposed,
+                differentiated=node.origin.is_differentiated,
+            )
             slots.update(zip(node.results, self._node(node, [slots[v] for v in node.operands], place), strict=True))
         return [slots[variable] for variable in graph.outputs]
 
