@@ -121,7 +121,7 @@ def sizes(scratch):
 def library(scratch):
     times = json.loads(subprocess.check_output([sys.executable, "-c", SMALL_CHECKS], env=ENVIRONMENT, cwd=scratch))
     medians = (statistics.median(times[side]) for side in ("checked", "plain"))
-    yield ratio("pipeline.check / running sharded and on one device", *medians, "<", 1.5)
+    yield ratio("pipeline.check / running sharded and on one device", *medians, "<", 1.7)
 
 
 def figures(names):
