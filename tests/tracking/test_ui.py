@@ -103,6 +103,11 @@ def test_a_laptop_shows_the_answer_and_the_links_lead_to_problems_charts_and_the
         page.goto(links["Problems"])
         assert shows("The output differs from the reference by 0.5, where 1e-05 is allowed.", "loss.py:18")
 
+        page.goto(links["All sweeps"])
+        assert shows("2026-01-01 12:00:00 example")
+        assert page.get_by_text("2025-01-01 00:00:00 example").count() == 2
+
+        page.goto("about:blank")  # or the grid reuses these rows, and their order in the page is not the one on screen
         page.goto(home + views.route(re.search(r"experiments/(\d+)", ui.link)[1], "older"))
         assert shows("x=64", "700", "1286", "A device needs")
         assert names.all_inner_texts()[1:] == ["jit 64d 1Ki", "TOO BIG jit 8d 1Ki"]
@@ -115,10 +120,6 @@ def test_a_laptop_shows_the_answer_and_the_links_lead_to_problems_charts_and_the
         page.get_by_role("button", name="Points of example").click()
         page.get_by_text("Problems of example").first.wait_for()
         assert page.get_by_text("Scaling of").count() == 0  # from the menu it would open without its charts
-
-        page.goto(links["All sweeps"])
-        assert shows("2026-01-01 12:00:00 example")
-        assert page.get_by_text("2025-01-01 00:00:00 example").count() == 2
 
         answer = page.goto(links["Report"])
         page.get_by_role("link", name="Provenance").click()
