@@ -31,7 +31,7 @@ def llm(model, devices, size, data, tensor, seconds):
 CASES = {
     "7b_8": llm("llama2_7b", 8, 16, "1,2,4,8", "1,2,4,8", 120),
     "7b_64": llm("llama2_7b", 64, 128, "1,2,4,8,16", "1,2,4,8", 120),
-    "70b_256": llm("llama2_70b", 256, 256, "1,2,4,8,16", "1,2,4,8", 300),
+    "70b_256": llm("llama2_70b", 256, 256, "1,2,4,8,16", "1,2,4,8", 60),
     "experts": Case(f"workload={UNSPLIT / 'experts.py'} devices=16 size=64"),
     "convnet": Case(f"workload={UNSPLIT / 'convnet.py'} devices=8 size=256"),
     "one_image": Case(f"workload={UNSPLIT / 'convnet.py'} devices=8 size=1 params.side=8192"),

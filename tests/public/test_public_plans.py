@@ -32,6 +32,16 @@ def test_llama_7b(tmp_path):
     assert point["memory"]["per_device_bytes"] == pytest.approx(6.3 * GIB, rel=0.1)
 
 
+def test_a_search_of_llama_7b_answers_in_maxtext_s_own_names(tmp_path):
+    command = [python_of("maxtext"), *maxtext_command(tmp_path, LARGE + "model_name=llama2-7b")]
+    ran = sweep("search", "target=h100", "devices=64", "search.keep=1", "--", *command, cwd=tmp_path)
+    found, own = ran.point(strategy="found_1"), ran.point(strategy="script")
+    assert found["predicted"]["time_s"] <= own["predicted"]["time_s"]
+    assert set(found["mesh"]) <= set(own["mesh"])
+    assert "['mlp']['wi_0']['kernel']" in found["layout"]["code"]
+    assert {each["source"].partition("/")[0] for each in found["layout"]["constraints"]} == {"maxtext"}
+
+
 def test_llama_70b(tmp_path):
     point = maxtext(tmp_path, 256, "model_name=llama2-70b")
     assert sum(leaf["bytes"] for leaf in point["inputs"]) == pytest.approx(12 * 69e9, rel=0.01)  # with Adam's state
