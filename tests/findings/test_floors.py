@@ -175,11 +175,6 @@ PAIRS = {
         (lambda x, w: jnp.tanh(x @ w), (P(), P())),
         (lambda x, w: jnp.tanh(x @ w), (X, P())),
     ),
-    "a_shard_of_a_constant_is_read": (
-        ("constant_replicated", "TABLE", [f32(4096, 128)] * 2),
-        (lambda x, _: x * TABLE, (X, X)),
-        (lambda x, table: x * table, (X, X)),
-    ),
     "a_rule_matches_nothing": (
         ("parameters_replicated", "", [WEIGHTS, f32(256, 64)]),
         (mlp_step, ({"in": X, "up": P()}, X)),
@@ -202,6 +197,17 @@ def test_a_cost_beyond_the_floor_is_found_and_its_cheap_twin_is_quiet(name):
     assert line in record["findings"][0]["source_text"]
     assert 0.2 < record["findings"][0]["cost"]["share"] <= 1
     assert planned(cheap, shapes, cheap_specs)["findings"] == []
+
+
+def test_a_closed_over_array_is_a_finding_where_every_device_holds_all_of_it():
+    """A newer JAX passes it as an argument, which the compiler shards."""
+    closed, passed = (planned(fn, [f32(4096, 128)] * 2, (X, X)) for fn in (lambda x, _: x * TABLE, jnp.multiply))
+    is_whole = closed["memory"]["per_device_bytes"] > TABLE.nbytes
+    assert is_whole or jax.__version_info__ >= (0, 11)
+    assert [(each["code"], "TABLE" in each["source_text"]) for each in closed["findings"]] == [
+        ("constant_replicated", True)
+    ] * is_whole
+    assert passed["findings"] == []
 
 
 def test_a_stencil_on_h100s_costs_all_but_its_halo_and_most_of_the_step():

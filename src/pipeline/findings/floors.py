@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from pipeline.hlo import excess
 from pipeline.hlo.excess import Excess
-from pipeline.hlo.flow import HloValue, primitive
+from pipeline.hlo.flow import HloValue, op_name, primitive
 from pipeline.program.equations import CONSTRAINTS
 from pipeline.program.shifts import SHIFTS, shifts_of
 from pipeline.results.records import Collective
@@ -46,7 +46,8 @@ def _of_shifts(reading: "Reading", moves: list[tuple[Collective, HloValue]]) -> 
     lines = {
         value: reading.sources.of(value.instruction, producers_first=False)
         for _, value in moves
-        if primitive(value.instruction) in ("", *SHIFTS)
+        # A move that the compiler adds has no name, or that of the input which it moves.
+        if primitive(value.instruction) in SHIFTS or "/" not in op_name(value.instruction)
     }
     if not lines or (graph := reading.graph) is None:
         return
