@@ -136,32 +136,29 @@ def distributed_client() -> Any:
 
 
 class _AxesOf(frozenset[str]):
-    """Before JAX 0.12, a `shard_map` keeps the mesh and axes of its last call. These lead back to its own mesh."""
+    """Before JAX 0.12.2, a `shard_map` keeps the mesh and axes of its last call. These lead back to its own mesh."""
 
     mesh: object
 
 
 @functools.cache
 def let_shard_maps_follow_context() -> None:
-    """Before JAX 0.12, a `shard_map` with no mesh keeps the first that it meets, and raises under any other.
+    """Before JAX 0.12.2, a `shard_map` with no mesh keeps the first that it meets, and raises under any other.
 
     From now on it takes the one in context, as it does in later versions. No call that worked before changes.
     """
     checks: Callable[..., tuple[object, frozenset[str]]] = shard_map._shmap_checks
-    remembers = "init_mesh" not in shard_map._shard_map.__code__.co_cellvars
 
     def following(mesh: Any, axes: frozenset[str], *rest: object) -> tuple[object, frozenset[str]]:
         mesh, axes = (axes.mesh, frozenset({*axes})) if isinstance(axes, _AxesOf) else (mesh, axes)
         if mesh is None or mesh.axis_names != jax.sharding.get_abstract_mesh().axis_names:
             return checks(mesh, axes, *rest)
         if not _ANY_MESH_FOLLOWS.value:
-            remembered = remembers and isinstance(mesh, jax.sharding.AbstractMesh)
-            return checks(None if remembered else mesh, axes, *rest)
+            return checks(None if isinstance(mesh, jax.sharding.AbstractMesh) else mesh, axes, *rest)
         in_context, manual = checks(None, axes, *rest)
-        if remembers:
-            manual = _AxesOf(manual)
-            manual.mesh = mesh
-        return in_context, manual
+        marked = _AxesOf(manual)
+        marked.mesh = mesh
+        return in_context, marked
 
     shard_map._shmap_checks = following
 

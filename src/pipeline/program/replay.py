@@ -195,7 +195,8 @@ class Replay:
 
     def shard_map(self, eqn: core.JaxprEqn, inputs: list[Array], **changed: object) -> list[Array]:
         options = {key: eqn.params[key] for key in ("mesh", "in_specs", "out_specs", "check_vma")}
-        options |= {"axis_names": eqn.params["newly_manual_axes"], **changed}
+        # A plain set, as the traced one may lead back to the mesh that the user wrote.
+        options |= {"axis_names": {*eqn.params["newly_manual_axes"]}, **changed}
         return list(jax.shard_map(lambda *shards: tuple(self._body(eqn.params["jaxpr"], shards)), **options)(*inputs))
 
     def _traced(self, jaxpr: AnyJaxpr, inputs: Sequence[object]) -> core.ClosedJaxpr:
