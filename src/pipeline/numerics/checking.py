@@ -37,7 +37,8 @@ def check(candidate: Candidate, outputs: list[Output]) -> tuple[Verdict, Compari
         outputs.clear()
         decided = _at_a_smaller_size(candidate, 1)
     elif decided.judgement.status == "unchecked" and _lacked_memory(decided):
-        decided = _at_a_smaller_size(candidate, max(_PROBE_GROWTH, 2 / problem.reference_load())) or decided
+        growth = _PROBE_GROWTH * (2 if decided.upcast else 1)  # the probes are of the wider program
+        decided = _at_a_smaller_size(candidate, max(growth, 2 / problem.reference_load())) or decided
     if decided is None:
         where = "at no size at which this strategy runs" if candidate.resized else "only at a smaller size"
         return Verdict("unchecked", f"The reference fits one device {where}.", None, prints), None
