@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from pipeline.findings import costs
 from pipeline.hlo import excess
 from pipeline.hlo.excess import Excess
 from pipeline.hlo.flow import HloValue, op_name, primitive
@@ -54,7 +55,7 @@ def _of_shifts(reading: "Reading", moves: list[tuple[Collective, HloValue]]) -> 
     shifts = shifts_of(graph, [argument.layout for argument in reading.arguments], reading.mesh_shape)
     of_halos = shifts.shifting - shifts.cutting - shifts.other
     halos = [(collective, value) for collective, value in moves if value in lines and lines[value] in of_halos]
-    sent = sum((each["sent_bytes"] or 0) * (each["executions"] or each["per_iteration"] or 1) for each, _ in halos)
+    sent = sum(costs.sent(each) for each, _ in halos)
     causes = {value: Excess("cut", 0) for value, line in lines.items() if line in shifts.cutting}
     if 0 < shifts.halo_bytes < sent:
         causes |= {value: Excess("halo", shifts.halo_bytes / sent) for _, value in halos}
