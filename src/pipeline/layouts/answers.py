@@ -75,7 +75,8 @@ class Answers:
     def _plan(self, layout: Layout, record: Record, constraints: _Constraints) -> Planned:
         anatomy = self._planner.anatomy_of(layout, mesh := abstract_mesh(record["mesh"] or {}))
         specs, owners = layout.input_specs(anatomy, mesh), anatomy.program.argument_positions
-        returned = {n: given for n, given in anatomy.state.items() if owners[given] in returned_arguments(anatomy)}
+        arguments = returned_arguments(anatomy)
+        returned = {n: given for n, given in anatomy.state.items() if owners[given] in arguments}
         outputs = [specs[returned[n]] if n in returned else None for n in range(len(anatomy.program.outputs))]
         program = functools.partial(self._pasting_of(anatomy).program, mesh, Constraint(specs, outputs), constraints)
         return self._planner.plan(layout, record["devices"], program)
